@@ -1,0 +1,167 @@
+"""Writes engine folders: where the user says, or into the cache on first use."""
+
+import logging
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from logitrt.build.checkpoint import Checkpoint, weight_files
+from logitrt.build.engine_folder import EngineFolder
+from logitrt.build.hub import locate
+from logitrt.build.manifest import FORMAT_VERSION, WEIGHTS, Manifest, file_entry, is_engine_folder
+from logitrt.build.plans import DEFAULT_MAX_NUM_TOKENS, TensorRtError, import_tensorrt, plan_recipes
+from logitrt.build.publish import check_replaceable, lock_for, publishing
+from logitrt.build.tensor_file import encode_tensors
+from logitrt.build.tokenizer_files import load_tokenizer, tokenizer_inputs
+from logitrt.plugins import disk_cache
+from logitrt.plugins.arrays import DTYPES
+
+logger = logging.getLogger("logitrt")
+BACKENDS = ("auto", "tensorrt", "onnxruntime")
+_DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_CONVERSION = 1  # raise it when a checkpoint would be converted differently, so that cached engines are built again
+
+
+def check_choices(backend: object, dtype: object) -> str | None:
+    """Refuses a back end or dtype that cannot be honoured. Returns the dtype's own name, or None for "auto"."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend={backend!r} is not supported; choose from {', '.join(BACKENDS)}")
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(dtype).removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name not in DTYPES:
+        raise ValueError(f"dtype={dtype!r} is not supported; choose from auto, {', '.join(DTYPES)}")
+    if backend == "onnxruntime" and name != "float32":
+        raise ValueError(f"the onnxruntime back end computes in float32 only, not dtype={name!r}; leave dtype out")
+    return name
+
+
+def build_engine(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    backend: str = "auto",
+    dtype: str | None = None,
+    max_num_tokens: int | None = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
+    progress: bool | None = None,
+) -> Path:
+    """Builds a checkpoint, or rebuilds an engine folder, into `output`. `progress=None` shows it on a terminal."""
+    dtype = check_choices(backend, dtype)
+    if max_num_tokens is not None and max_num_tokens < 1:
+        raise ValueError(f"max_num_tokens must be at least 1, not {max_num_tokens}")
+    target = Path(output).expanduser()
+    check_replaceable(target)
+    source = locate(model, revision)
+    with lock_for(target), publishing(target) as draft:
+        manifest = _copy(source, draft, tokenizer) if is_engine_folder(source) else _convert(source, draft, progress)
+        if tokenizer is not None:
+            manifest = _with_tokenizer(manifest, tokenizer, draft)
+        manifest = replace(
+            manifest, dtype=dtype or manifest.dtype, max_num_tokens=max_num_tokens or manifest.max_num_tokens, plans={}
+        )
+        if backend != "onnxruntime":
+            try:
+                manifest = _with_plans(manifest, draft, progress)
+            except TensorRtError as error:
+                if backend == "tensorrt":
+                    raise ValueError(f"backend='tensorrt' is not available: {error}") from None
+                logger.info("no TensorRT plans were written (%s); a GPU host builds them on first use", error)
+        files = {path.relative_to(draft).as_posix(): file_entry(path) for path in draft.rglob("*") if path.is_file()}
+        replace(manifest, files=dict(sorted(files.items()))).write(draft)
+    return target
+
+
+def open_model(model: str | os.PathLike[str], revision: str | None = None) -> EngineFolder:
+    """An engine folder as it is, or a checkpoint's engine from the cache, built if need be."""
+    source = locate(model, revision)
+    if is_engine_folder(source):
+        return EngineFolder(source)
+    # The key is the files' contents. The weights do not depend on the dtype, and plans have keys of their own.
+    inputs = [*weight_files(source), *sorted(source.glob("*config.json")), *tokenizer_inputs(source)]
+    key = disk_cache.digest(FORMAT_VERSION, _CONVERSION, [(path.name, file_entry(path)) for path in inputs])
+    target = disk_cache.cache_root() / "engines" / key
+    if (engine := _open_if_sound(target)) is not None:
+        return engine
+    try:
+        with lock_for(target):
+            if (engine := _open_if_sound(target)) is not None:  # another process got there first
+                return engine
+            logger.info("building %s into %s", model, target)
+            shutil.rmtree(target, ignore_errors=True)
+            return EngineFolder(build_engine(source, target, backend="onnxruntime"))
+    except OSError as error:
+        raise OSError(error.errno, f"cannot build into {target.parent} ({error}); set LOGITRT_CACHE") from None
+
+
+def _open_if_sound(folder: Path) -> EngineFolder | None:
+    try:
+        return EngineFolder(folder)
+    except (ValueError, OSError):
+        return None
+
+
+def _bar(progress: bool | None, description: str, **options: Any) -> "tqdm[Any]":
+    return tqdm(desc=description, disable=None if progress is None else not progress, **options)
+
+
+def _convert(source: Path, draft: Path, progress: bool | None) -> Manifest:
+    checkpoint = Checkpoint(source)
+    end_ids, stop_strings = checkpoint.stop_settings()
+    # fp16 is several times closer to fp32 than bf16 is, but a model trained in bf16 may overflow it.
+    stored_as_bf16 = checkpoint.layout["layers.0.qkv.weight"][0] == DTYPES["bfloat16"]
+    manifest = Manifest(
+        spec=checkpoint.spec,
+        dtype="bfloat16" if stored_as_bf16 else "float16",
+        end_ids=[token for token in end_ids if 0 <= token < checkpoint.spec.vocab_size],
+        stop_strings=stop_strings,
+        bos_id=None,
+        eos_id=None,
+    )
+    if (tokenizer := load_tokenizer(source)) is not None:
+        manifest = _with_tokenizer(manifest, tokenizer, draft)
+    contents = {name: checkpoint.rows_of(name) for name in checkpoint.layout}
+    with (
+        (draft / WEIGHTS).open("wb") as file,
+        _bar(progress, "Converting weights", total=checkpoint.nbytes, unit="B", unit_scale=True) as bar,
+    ):
+        pieces = encode_tensors(checkpoint.layout, contents)
+        file.write(next(pieces))
+        for piece in pieces:
+            bar.update(file.write(piece))
+    return manifest
+
+
+def _copy(source: Path, draft: Path, new_tokenizer: Any) -> Manifest:
+    manifest = Manifest.read(source)
+    for name in manifest.files.keys() - manifest.plans.values() if new_tokenizer is None else [WEIGHTS]:
+        (draft / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, draft / name)
+    return manifest
+
+
+def _with_tokenizer(manifest: Manifest, tokenizer: Any, draft: Path) -> Manifest:
+    tokenizer.save_pretrained(str(draft))
+    return replace(manifest, bos_id=tokenizer.bos_token_id, eos_id=tokenizer.eos_token_id)
+
+
+def _with_plans(manifest: Manifest, draft: Path, progress: bool | None) -> Manifest:
+    trt = import_tensorrt()
+    recipes = plan_recipes(trt, manifest.spec, manifest.dtype, manifest.max_num_tokens or DEFAULT_MAX_NUM_TOKENS)
+    built = {}
+    for name, recipe in _bar(progress, "Building TensorRT plans", iterable=recipes.items(), unit="plan"):
+        try:
+            built[name] = (recipe.key(trt), recipe.build(trt))
+        except TensorRtError as error:
+            if not recipe.with_plugin:
+                raise
+            logger.warning("the logprob plugin will run beside the head engine, not in it: %s", error)
+    for name, (_, plan) in built.items():
+        (draft / f"{name}.plan").write_bytes(plan)
+    return replace(manifest, plans={key: f"{name}.plan" for name, (key, _) in built.items()})

@@ -1,0 +1,108 @@
+"""Builds TensorRT plans, with full TensorRT or TensorRT-RTX."""
+
+import importlib
+import logging
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from logitrt.build.onnx_stages import stage_graph
+from logitrt.build.spec import ModelSpec
+from logitrt.build.stages import Stage, body_stages
+from logitrt.plugins import disk_cache, tensorrt_plugin
+from logitrt.plugins.cuda import CudaError, find_gpu
+
+logger = logging.getLogger("logitrt")
+HEAD_TILE_ROWS = 256
+DEFAULT_MAX_NUM_TOKENS = 8192
+HEAD_WITH_PLUGIN = "head_logprobs"
+_TUNED_ROWS = 256
+
+
+class TensorRtError(RuntimeError):
+    pass
+
+
+@cache
+def import_tensorrt() -> ModuleType:
+    reason = "TensorRT is not installed; install logitrt's `rtx` or `tensorrt` extra"
+    for name in ("tensorrt", "tensorrt_rtx"):
+        try:
+            return importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            if getattr(error, "name", None) != name:
+                reason = f"{name} is installed but does not load ({error})"
+    raise TensorRtError(reason)
+
+
+@cache
+def tensorrt_log(trt: Any) -> Any:
+    """TensorRT keeps the first logger it is given, so there is one. Failures explain themselves only through it."""
+
+    class Log(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.last_error = "no reason given"
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                self.last_error = message
+            logger.debug("TensorRT: %s", message)
+
+    return Log()
+
+
+@dataclass(frozen=True)
+class PlanRecipe:
+    graph: bytes
+    max_rows: int
+    with_plugin: bool = False
+
+    def key(self, trt: ModuleType) -> str:
+        """Covers all that a plan depends on. TensorRT-RTX plans suit any GPU; the others are tuned on one."""
+        gpu = None
+        if trt.__name__ == "tensorrt":
+            try:
+                gpu = find_gpu().name
+            except CudaError as error:
+                raise TensorRtError(f"full TensorRT builds plans only on a GPU, and {error}") from None
+        return disk_cache.digest(self.graph, self.max_rows, trt.__name__, trt.__version__, gpu)
+
+    def network(self, trt: Any) -> tuple[Any, Any, Any, Any]:
+        """The builder, network and config, and the parser that owns the network's constants."""
+        if self.with_plugin:
+            tensorrt_plugin.register(trt)
+        log = tensorrt_log(trt)
+        builder = trt.Builder(log)
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser = trt.OnnxParser(network, log)
+        if not parser.parse(self.graph):
+            raise TensorRtError(f"TensorRT cannot read a stage: {parser.get_error(0)}")
+        config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+        config.clear_flag(trt.BuilderFlag.TF32)  # float32 means float32
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            if tensor.shape[0] == -1:
+                row_counts = (1, min(_TUNED_ROWS, self.max_rows), self.max_rows)
+                profile.set_shape(tensor.name, *((rows, tensor.shape[1]) for rows in row_counts))
+        config.add_optimization_profile(profile)
+        return builder, network, config, parser
+
+    def build(self, trt: ModuleType) -> bytes:
+        builder, network, config, _parser = self.network(trt)
+        plan = builder.build_serialized_network(network, config)
+        if plan is None:
+            raise TensorRtError(f"TensorRT cannot build a stage: {tensorrt_log(trt).last_error}")
+        return bytes(plan)
+
+
+def plan_recipes(trt: ModuleType, spec: ModelSpec, dtype: str, max_num_tokens: int) -> dict[str, PlanRecipe]:
+    recipes = {
+        stage.value: PlanRecipe(stage_graph(stage, spec, dtype), max_num_tokens)
+        for stage in dict.fromkeys(body_stages(spec))
+    }
+    recipes[Stage.HEAD.value] = PlanRecipe(stage_graph(Stage.HEAD, spec, dtype), HEAD_TILE_ROWS)
+    if tensorrt_plugin.accepts_plugins(trt):
+        graph = stage_graph(Stage.HEAD, spec, dtype, with_plugin=True)
+        recipes[HEAD_WITH_PLUGIN] = PlanRecipe(graph, HEAD_TILE_ROWS, with_plugin=True)
+    return recipes

@@ -1,0 +1,82 @@
+"""Safetensors files, a tensor at a time. The library checks them; it can neither map one tensor nor stream a file."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from logitrt.plugins.arrays import DTYPES, Array, round_up
+
+_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_PIECE_ELEMENTS = 2**23
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    path: Path
+    offset: int
+    code: str
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.code not in _DTYPE_NAMES:
+            raise ValueError(f"{self.name} in {self.path.name} is {self.code}; weights must be F32, F16 or BF16")
+        return DTYPES[_DTYPE_NAMES[self.code]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def map(self) -> Array:
+        """Read-only. Its pages leave this process when the array is dropped."""
+        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape))
+
+
+def read_tensors(path: Path) -> dict[str, StoredTensor]:
+    if not path.is_file():
+        raise ValueError(f"the weight file {path} is missing")
+    try:
+        with safe_open(path, "np"), path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_size))
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"the weight file {path} is truncated or damaged ({error}); fetch it again") from None
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(name, path, 8 + header_size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+    }
+
+
+def in_pieces(array: Array) -> Iterator[Array]:
+    """Runs of rows, small enough to copy."""
+    rows = max(1, _PIECE_ELEMENTS * len(array) // array.size)
+    return (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+def encode_tensors(
+    layout: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]], contents: Mapping[str, Iterable[Array]]
+) -> Iterator[bytes | memoryview]:
+    """A file's bytes. Each tensor's `contents` are runs of its rows, and are not read before their turn."""
+    codes = {DTYPES[name]: code for code, name in _DTYPE_NAMES.items()}
+    # The format allows no gaps, so wide types go first to keep every tensor aligned.
+    names = sorted(layout, key=lambda name: -layout[name][0].itemsize)
+    header, end = {}, 0
+    for name in names:
+        dtype, shape = layout[name]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text = text.ljust(round_up(len(text) + 8, 64) - 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        for part in contents[name]:
+            for piece in in_pieces(part):
+                yield np.ascontiguousarray(piece, layout[name][0]).reshape(-1).view(np.uint8).data

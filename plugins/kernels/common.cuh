@@ -1,0 +1,49 @@
+#pragma once
+
+#ifndef SCALAR
+#define SCALAR 0  // 0: float32, 1: float16, 2: bfloat16
+#endif
+
+#include <ptx.cuh>
+
+#define ALL_LANES 0xffffffffu
+#define MINUS_INFINITY __uint_as_float(0xff800000u)
+#define NOT_A_NUMBER __uint_as_float(0x7fc00000u)
+#define LOG2_E 1.4426950408889634f
+
+#if SCALAR == 0
+typedef float Scalar;
+__device__ inline float widen(float value) { return value; }
+__device__ inline Scalar narrow(float value) { return value; }
+#else
+typedef u16 Scalar;
+__device__ inline Scalar narrow(float value) { return (u16)pack_halves(value, 0.0f); }
+#endif
+
+struct Sum {
+  template <typename T>
+  __device__ T operator()(T a, T b) const { return a + b; }
+};
+struct Max {
+  template <typename T>
+  __device__ T operator()(T a, T b) const { return a > b ? a : b; }
+};
+
+// Reductions have a fixed order, and every thread gets the result.
+template <typename T, typename Op>
+__device__ inline T warp_reduce(T value, Op op, int lanes = 32) {
+  for (int offset = lanes / 2; offset > 0; offset /= 2) value = op(value, __shfl_xor_sync(ALL_LANES, value, offset));
+  return value;
+}
+
+template <typename T, typename Op>
+__device__ inline T block_reduce(T value, Op op) {
+  __shared__ T by_warp[32];
+  value = warp_reduce(value, op);
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = by_warp[0];
+  for (int warp = 1; warp < blockDim.x / 32; ++warp) value = op(value, by_warp[warp]);
+  __syncthreads();
+  return value;
+}

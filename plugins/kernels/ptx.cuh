@@ -1,0 +1,63 @@
+// The few instructions that we write as PTX. The host tests replace this file, and nothing else, with plain C++.
+#pragma once
+
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+__device__ inline char* dynamic_shared() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+// Copies 16 bytes to shared memory, or 16 zeros if not `valid`.
+__device__ inline void copy_async(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((u32)__cvta_generic_to_shared(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0)
+               : "memory");
+}
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void await_all_but_last_copies() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
+
+#if SCALAR == 1
+#define HALF_NAME "f16"
+__device__ inline float widen(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+#elif SCALAR == 2
+#define HALF_NAME "bf16"
+__device__ inline float widen(u16 bits) { return __uint_as_float((u32)bits << 16); }
+#endif
+
+#if SCALAR != 0
+__device__ inline u32 pack_halves(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." HALF_NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// c (16 x 8) += a (16 x 16) b (16 x 8), across a warp.
+__device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF_NAME "." HALF_NAME
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Four 8 x 8 matrices from shared memory. Lanes 8i to 8i + 7 give the rows of matrix i.
+__device__ inline void load_matrices(u32 (&m)[4], const u16* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"((u32)__cvta_generic_to_shared(row))
+               : "memory");
+}
+__device__ inline void load_matrices_transposed(u32 (&m)[4], const u16* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"((u32)__cvta_generic_to_shared(row))
+               : "memory");
+}
+#endif

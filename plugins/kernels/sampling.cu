@@ -1,0 +1,108 @@
+// Draws one token per row, after the logprob kernel and without changing the logits. One block per row.
+#include <head.cuh>
+
+#define BINS 2048
+#define KEEP_ALL 0x7f800000u
+
+// A token's distance below the best one. Such floats order like their bits.
+__device__ inline u32 gap_bits(float logit, float peak) { return __float_as_uint(peak - logit + 0.0f) & 0x7fffffffu; }
+
+// The least gap such that the tokens within it weigh at least goal(total weight), by radix selection.
+// Weights are integers, so the order of the atomic additions cannot change the answer.
+template <typename Weigh, typename Goal>
+__device__ inline u32 select_gap(const float* logits, int vocab, float peak, Weigh weigh, Goal goal) {
+  __shared__ u32 low[BINS], high[BINS];
+  __shared__ u32 found;
+  __shared__ u64 lacking;
+  auto weight_in = [&](int bin) { return (u64)high[bin] << 32 | low[bin]; };
+  u32 prefix = 0;
+  for (int shift = 20; shift >= 0; shift -= 10) {
+    for (int bin = threadIdx.x; bin < BINS; bin += THREADS) low[bin] = high[bin] = 0;
+    __syncthreads();
+    for_row(logits, vocab, [&](int, float logit) {
+      u32 gap = gap_bits(logit, peak);
+      if (shift < 20 && gap >> (shift + 10) != prefix) return;
+      u32 weight = weigh(gap), bin = (gap >> shift) - (prefix << 10);
+      if (weight && atomicAdd(&low[bin], weight) > ~weight) atomicAdd(&high[bin], 1u);
+    });
+    __syncthreads();
+    if (threadIdx.x < 32) {
+      int bin = threadIdx.x * (BINS / 32);
+      u64 needed = shift == 20 ? 0 : lacking, own = 0, before = 0, total = 0;
+      for (int i = 0; i < BINS / 32; ++i) own += weight_in(bin + i);
+      for (int lane = 0; lane < 32; ++lane) {
+        if (lane == threadIdx.x) before = total;
+        total += __shfl_sync(ALL_LANES, own, lane);
+      }
+      if (shift == 20) needed = goal(total);
+      __syncwarp();
+      if (before < needed && needed <= before + own) {
+        for (needed -= before; weight_in(bin) < needed; ++bin) needed -= weight_in(bin);
+        found = bin;
+        lacking = needed;
+      }
+    }
+    __syncthreads();
+    prefix = prefix << 10 | found;
+  }
+  return prefix;
+}
+
+#define GOLDEN 0x9e3779b97f4a7c15ull
+
+// The finaliser of SplitMix64.
+__device__ inline u64 mix(u64 x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+  return x ^ x >> 31;
+}
+
+__device__ inline float gumbel(u64 position_key, int id) {
+  float uniform = ((float)(u32)(mix(position_key + id * GOLDEN) >> 32) + 0.5f) * 2.3283064365386963e-10f;
+  return -logf(-log1pf(-fminf(uniform, 0.99999994f)));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sample(const float* all_logits, i64 stride, i64 vocab, const HeadRow* rows, const Normaliser* normalisers,
+           int* records, float* all_processed, int* last_tokens) {
+  HeadRow row = rows[blockIdx.x];
+  if (row.record < 0 || row.row < 0) return;
+  const float* logits = all_logits + blockIdx.x * stride;
+  float* processed = row.processed_top < 0 ? nullptr : all_processed + blockIdx.x * stride;
+  Normaliser normaliser = normalisers[blockIdx.x];
+  float peak = normaliser.peak, temperature = row.draw_temperature;
+  int token = normaliser.best;
+
+  if (temperature > 0.0f && normaliser.log_sum == normaliser.log_sum) {
+    u32 widest = KEEP_ALL;
+    if (row.top_k > 0 && row.top_k < vocab)
+      widest = select_gap(logits, vocab, peak, [](u32) { return 1u; }, [&](u64) { return (u64)row.top_k; });
+    if (row.top_p < 1.0f) {
+      auto mass = [&](u32 gap) {
+        return gap > widest ? 0u : (u32)(expf(-__uint_as_float(gap) / temperature) * 2147483648.0f + 0.5f);
+      };
+      auto goal = [&](u64 total) { return Max()((u64)ceil((double)total * row.top_p), (u64)1); };
+      widest = select_gap(logits, vocab, peak, mass, goal);
+    }
+    u64 position_key = mix(row.stream + row.position * GOLDEN), winner = 0;
+    for_row(logits, vocab, [&](int id, float logit) {
+      float z = gap_bits(logit, peak) <= widest ? (logit - peak) / temperature : MINUS_INFINITY;
+      if (processed) processed[id] = z;
+      // The noise lies between -3 and 23, so a token further down than that cannot win.
+      if (z > -26.0f) winner = Max()(winner, key_of(z + gumbel(position_key, id), id));
+    });
+    token = id_of(block_reduce(winner, Max()));
+
+    float value = logprob_of(logits[token], normaliser, row.temperature);
+    int above = 0;
+    for_row(logits, vocab, [&](int, float logit) { above += logprob_of(logit, normaliser, row.temperature) > value; });
+    above = block_reduce(above, Sum());
+    if (threadIdx.x == 0) {
+      RecordStart* record = (RecordStart*)(records + row.record);
+      *record = {token, value, above + 1, record->entropy};
+    }
+  } else if (processed) {
+    for (int id = threadIdx.x; id < vocab; id += THREADS) processed[id] = id == token ? 0.0f : MINUS_INFINITY;
+  }
+  if (threadIdx.x == 0) last_tokens[row.row] = token;
+}

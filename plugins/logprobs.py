@@ -1,0 +1,108 @@
+"""The logprob plugin: reduces rows of fp32 logits to records, before any sampling.
+
+Ranks and the top k are taken over the fp32 logprobs that are reported, so the three always agree with each other.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from logitrt.plugins.arrays import Array, round_up
+from logitrt.plugins.device import Device
+from logitrt.plugins.records import ENTROPY, LOGPROB, RANK, START_WORDS, TOKEN, Full
+
+THREADS = 512
+NORMALISER_WORDS = 4
+_STRIPES = 1024
+
+
+def padded_vocab(vocab_size: int) -> int:
+    """The row stride on a GPU. An odd width makes the head's product several times slower."""
+    return round_up(vocab_size, 128)
+
+
+def record_capacity(vocab_size: int) -> int:
+    """Words for one tile's records and chosen ids on a GPU: always enough for several of the largest."""
+    return 32 * vocab_size + 2**16
+
+
+def top_ids(values: Array, k: int) -> Array:
+    """The ids of the k largest values, largest first, ties to the lower id."""
+    if 4 * k <= _STRIPES <= len(values):
+        # The k-th largest of some stripes' maxima is a floor for the k-th largest value, and is cheap to find.
+        pool = values[: len(values) // _STRIPES * _STRIPES].reshape(-1, _STRIPES).max(axis=0)
+    else:
+        pool = values
+    candidates = np.flatnonzero(values >= np.partition(pool, -k)[-k])
+    return candidates[np.argsort(-values[candidates], kind="stable")[:k]]
+
+
+@np.errstate(all="ignore")
+def write_record(
+    record: Array,
+    logits: Array,
+    target: int,
+    top: int = 0,
+    chosen_ids: Array | None = None,
+    full: int = Full.NONE,
+    temperature: float = 1.0,
+) -> Array:
+    """Fill the start of `record` (int32) from one row. Returns the row's logprobs. A negative target means the best.
+
+    A row with a NaN or with no finite peak gets a NaN logprob and entropy, and its other fields mean nothing.
+    """
+    floats = record.view(np.float32)
+    best = int(logits.argmax())
+    values = logits - logits[best]
+    if temperature != 1.0:
+        values /= np.float32(temperature)
+    weights = np.exp(values)
+    total = weights.sum()
+    log_sum = np.log(total)
+    if np.isnan(total):
+        record[TOKEN], floats[LOGPROB], record[RANK], floats[ENTROPY] = max(target, 0), np.nan, 1, np.nan
+        return values * np.nan
+    moment = np.einsum("i,i", weights, values)
+    if np.isnan(moment):  # 0 times minus infinity
+        moment = np.einsum("i,i", weights, np.maximum(values, -200))
+    values -= log_sum
+    floats[ENTROPY] = log_sum - moment / total
+    score_token(record, values, best if target < 0 else target)
+    at = START_WORDS + 2 * top
+    if top:
+        ids = top_ids(values, top)
+        record[START_WORDS : START_WORDS + top] = ids
+        floats[START_WORDS + top : at] = values[ids]
+    if chosen_ids is not None:
+        floats[at : at + len(chosen_ids)] = values[chosen_ids]
+        at += len(chosen_ids)
+    if full:
+        floats[at : at + len(values)] = logits if full == Full.LOGITS else values
+    return values
+
+
+def score_token(record: Array, logprobs: Array, token: int) -> None:
+    record[TOKEN] = token
+    record.view(np.float32)[LOGPROB] = logprobs[token]
+    record[RANK] = 1 + np.count_nonzero(logprobs > logprobs[token])
+
+
+@dataclass(frozen=True)
+class TileAddresses:
+    """One tile's buffers on the device."""
+
+    logits: int  # float32 [rows, padded vocabulary]
+    head_rows: int
+    chosen_ids: int
+    records: int
+    normalisers: int  # [rows, NORMALISER_WORDS], for the sampler
+
+
+class LogprobKernel:
+    def __init__(self, device: Device, vocab_size: int) -> None:
+        self._kernel = device.kernel("logprobs.cu", "logprobs", {})
+        self._shape = (padded_vocab(vocab_size), vocab_size)
+
+    def __call__(self, rows: int, tile: TileAddresses, *, processed: bool = False, stream: int | None = None) -> None:
+        buffers = (tile.head_rows, tile.chosen_ids, tile.records, tile.normalisers)
+        self._kernel(rows, THREADS, tile.logits, *self._shape, *buffers, int(processed), stream=stream)
