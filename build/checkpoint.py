@@ -52,7 +52,9 @@ class Checkpoint:
         self.nbytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.layout.values())
         used = {part.name for parts in self._parts.values() for part in parts} | {f"{self._head}.weight"}
         if unused := sorted(name for name in stored if name not in used and not name.endswith(_OLD_BUFFERS)):
-            logger.warning("the config has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
+            logger.warning(
+                "the config has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0]
+            )
 
     def _settle_tie(self) -> None:
         """Like transformers: one stored matrix serves both ends, and two that differ are both used."""

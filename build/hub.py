@@ -55,15 +55,16 @@ class _TerminalBar(tqdm):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options.pop("name", None)
-        super().__init__(*arguments, **options | {"disable": None, "delay": 1})
+        options.update(disable=None, delay=1)
+        super().__init__(*arguments, **options)
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"]}
-        return Path(snapshot_download(name, revision=revision, tqdm_class=_TerminalBar, **wanted))
+        wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"], "tqdm_class": _TerminalBar}
+        return Path(snapshot_download(name, revision=revision, **wanted))
     except Exception as error:  # the hub client raises its own, its HTTP library's and the system's
         reason = " ".join(str(error).split())[:200]
         at = f" at revision {revision}" if revision else ""

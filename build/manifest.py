@@ -74,7 +74,7 @@ class Manifest:
         if checksum != _checksum(content):
             raise damaged(f"{MANIFEST} does not match its checksum")
         try:
-            manifest = cls(**content | {"spec": ModelSpec.from_json(content["spec"])})
+            manifest = cls(spec=ModelSpec.from_json(content.pop("spec")), **content)
             DTYPES[manifest.dtype]
         except (KeyError, TypeError, ValueError) as error:
             # The checksum holds, so this was written on purpose: by a release that knows more settings.

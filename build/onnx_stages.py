@@ -173,7 +173,9 @@ def switch_graph(spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> bytes:
     def constant(name: str) -> ir.Value:
         tensor = weights[name]
         element, shape = ir.DataType.from_numpy(tensor.dtype), ir.Shape(tensor.shape)
-        data = ir.ExternalTensor(tensor.path.resolve().name, tensor.offset, tensor.nbytes, element, shape=shape, name=name)
+        data = ir.ExternalTensor(
+            tensor.path.resolve().name, tensor.offset, tensor.nbytes, element, shape=shape, name=name
+        )
         initializers.append(ir.val(name, element, shape, const_value=data))
         # Cast in the outer graph: folded inside a branch, the unpacked copy would stay in memory.
         return initializers[-1] if element == _FLOAT else outer.emit("Cast", initializers[-1], to=_FLOAT)

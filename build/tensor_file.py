@@ -50,7 +50,9 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
         raise ValueError(f"the weight file {path} is truncated or damaged ({error}); fetch it again") from None
     header.pop("__metadata__", None)
     return {
-        name: StoredTensor(name, path, 8 + header_size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        name: StoredTensor(
+            name, path, 8 + header_size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"])
+        )
         for name, entry in header.items()
     }
 

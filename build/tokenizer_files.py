@@ -11,7 +11,14 @@ _VOCABULARIES = (TOKENIZER_FILE, "vocab.json", "tokenizer.model")
 
 def tokenizer_inputs(folder: Path) -> list[Path]:
     """The files that may shape a folder's tokenizer."""
-    patterns = ("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
+    patterns = (
+        "tokenizer*",
+        "vocab.*",
+        "merges.txt",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "chat_template.*",
+    )
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 

@@ -23,7 +23,9 @@ class Cublas:
         self._workspace = device.allocate(_WORKSPACE_BYTES)
         self._handle = handle = cublasLt.create()
         device.on_close(lambda: cublasLt.destroy(handle))
-        self._operation = operation = cublasLt.matmul_desc_create(cublas.ComputeType.COMPUTE_32F, self._types["float32"])
+        self._operation = operation = cublasLt.matmul_desc_create(
+            cublas.ComputeType.COMPUTE_32F, self._types["float32"]
+        )
         device.on_close(lambda: cublasLt.matmul_desc_destroy(operation))
         transpose = np.array([cublas.Operation.T], np.int32)
         cublasLt.matmul_desc_set_attribute(operation, cublasLt.MatmulDescAttribute.TRANSA, transpose.ctypes.data, 4)

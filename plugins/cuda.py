@@ -134,7 +134,7 @@ class CudaDevice:
 
     def pinned(self, words: int) -> Array:
         address = self._own(_call(self._driver.cuMemHostAlloc, 4 * words, 0), self._driver.cuMemFreeHost)
-        return np.frombuffer((ctypes.c_int32 * words).from_address(int(address)), np.int32)
+        return np.ctypeslib.as_array((ctypes.c_int32 * words).from_address(int(address)))
 
     def upload(self, address: int, array: Array) -> None:
         _call(self._driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._stream)

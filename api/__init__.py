@@ -1,0 +1,1 @@
+"""What users touch: `LLM`, its parameters and results, and the commands."""

@@ -1,0 +1,13 @@
+"""The `logitrt` command. Results go to standard output; progress and logs go to standard error."""
+
+import click
+
+from logitrt.api.cli.common import SETTINGS
+from logitrt.api.cli.doctor import doctor
+from logitrt.api.cli.generate import generate
+
+
+@click.group(context_settings=SETTINGS, commands=[generate, doctor])
+@click.version_option(package_name="logitrt")
+def main() -> None:
+    """Run language models, with log-probabilities you can trust."""

@@ -1,0 +1,24 @@
+"""`build-engine`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from logitrt.api.cli.common import SETTINGS, build_options, plain_errors
+from logitrt.build.builder import build_engine
+
+
+@click.command(context_settings=SETTINGS)
+@click.argument("model")
+@click.option(
+    "-o", "--output", required=True, type=Path, metavar="DIR", help="A new or empty folder, or an old engine."
+)
+@build_options
+@click.version_option(package_name="logitrt")
+@plain_errors
+def main(model: str, output: Path, **options: Any) -> None:
+    """Build MODEL (a hub name or a folder of safetensors) into an engine folder that stands alone."""
+    folder = build_engine(model, output, progress=True, **options)
+    size = sum(path.stat().st_size for path in folder.rglob("*"))
+    click.echo(f"Built {folder}: {size / 1e6:,.0f} MB, {len(list(folder.glob('*.plan')))} TensorRT plans")

@@ -1,0 +1,79 @@
+"""What the commands share: their engine options, and one line for a user's mistake."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import click
+
+from logitrt.api.llm import LLM
+from logitrt.api.log import set_up_logging
+from logitrt.api.params import KvCacheConfig
+
+Command = Callable[..., None]
+SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+POSITIVE = click.IntRange(min=1)
+
+
+def plain_errors(command: Command) -> Command:
+    @wraps(command)
+    def run(*arguments: Any, **options: Any) -> None:
+        try:
+            set_up_logging()
+            command(*arguments, **options)
+        except (BrokenPipeError, click.exceptions.Exit, click.Abort):
+            raise  # click handles these, though they are among the kinds below
+        except (ValueError, OSError, MemoryError, RuntimeError) as error:
+            raise click.ClickException(" ".join(str(error).split()) or type(error).__name__) from None
+
+    return run
+
+
+def _option(name: str, **settings: Any) -> Callable[[Command], Command]:
+    variable = "LOGITRT_" + name.split("/")[0].removeprefix("--").replace("-", "_").upper()
+    return click.option(name, envvar=variable, show_envvar=True, **settings)
+
+
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+build_options = _together(
+    _option("--backend", default="auto", metavar="B", help="auto, tensorrt or onnxruntime."),
+    _option("--dtype", default="auto", metavar="D", help="auto, float16, bfloat16 or float32."),
+    _option("--max-num-tokens", type=POSITIVE, metavar="N", help="The most tokens computed in one step."),
+    _option("--revision", metavar="R", help="A branch, tag or commit of a hub model."),
+)
+engine_options = _together(
+    build_options,
+    _option("--tokenizer", metavar="NAME", help="A hub name or folder to take the tokenizer from."),
+    _option("--max-batch-size", type=POSITIVE, metavar="N", help="The most sequences that run at once."),
+    _option("--max-seq-len", type=POSITIVE, metavar="N", help="The longest sequence, if less than the model's."),
+    _option("--kv-cache-tokens", type=POSITIVE, metavar="N", help="The size of the K/V pool, in tokens."),
+    _option("--free-gpu-memory-fraction", type=float, metavar="F", help="The pool's share of free memory (0.9)."),
+    _option("--block-reuse/--no-block-reuse", default=True, help="Compute shared prefixes once."),
+    _option("--cuda-graph/--no-cuda-graph", default=True, help="Run GPU steps as CUDA graphs."),
+)
+
+
+def llm_arguments(
+    kv_cache_tokens: int | None,
+    free_gpu_memory_fraction: float | None,
+    block_reuse: bool,
+    cuda_graph: bool,
+    **same: Any,
+) -> dict[str, Any]:
+    """From the values of `engine_options` to the keywords of `LLM`."""
+    cache = KvCacheConfig(
+        enable_block_reuse=block_reuse, free_gpu_memory_fraction=free_gpu_memory_fraction, max_tokens=kv_cache_tokens
+    )
+    return {"kv_cache_config": cache, "use_cuda_graph": cuda_graph, **same}
+
+
+def open_llm(model: str, options: dict[str, Any]) -> LLM:
+    return LLM(model, **llm_arguments(**options))

@@ -1,0 +1,95 @@
+"""The API's end of the step loop: sends it requests, and hands each part of its reports to whoever asked."""
+
+import itertools
+import logging
+import queue
+import threading
+from collections.abc import Sequence
+from typing import Protocol
+
+from logitrt.build.engine_folder import EngineFolder
+from logitrt.runtime.backends import open_executor
+from logitrt.runtime.loop import StepLoop
+from logitrt.runtime.messages import Cancel, Finish, Message, PromptDone, Report, Request, Shutdown, Submit
+from logitrt.runtime.options import EngineOptions
+from logitrt.runtime.scheduler import Scheduler
+
+logger = logging.getLogger("logitrt")
+
+
+class EngineError(RuntimeError):
+    """A request that was sound failed while it ran, or the engine is no longer running."""
+
+    outputs: Sequence[object] = ()  # from a call with several inputs: every result, those that failed too
+
+
+class Listener(Protocol):
+    """Called from the engine's thread, so each call must be short."""
+
+    def on_prompt(self, done: PromptDone) -> None: ...
+
+    def on_record(self, record: bytes) -> None: ...
+
+    def on_finish(self, finish: Finish) -> None: ...
+
+
+class Client:
+    def __init__(self, engine: EngineFolder, options: EngineOptions) -> None:
+        self.backend, self._executor = open_executor(engine, options)
+        self.limits = self._executor.limits
+        self._reuse = options.reuse
+        scheduler = Scheduler(self.limits, engine.spec.vocab_size, reuse=options.reuse)
+        self.stats = scheduler.take_report().stats
+        self.new_id = itertools.count().__next__
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._listeners: dict[int, Listener] = {}
+        self._lock = threading.Lock()
+        self._ended: str | None = None
+        loop = StepLoop(self._executor, scheduler, self._inbox, self._deliver)
+        self._thread = threading.Thread(target=self._run, args=(loop,), name="logitrt", daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Sequence[tuple[Request, Listener]]) -> None:
+        """One message, so that the requests are scheduled together."""
+        requests = [request for request, _ in work]
+        if self._reuse:
+            # Prompts that share a beginning become neighbours, so it is computed once however small the pool.
+            requests.sort(key=lambda request: request.prompt.tobytes())
+        with self._lock:
+            if self._ended:
+                raise EngineError(self._ended)
+            self._listeners.update((request.id, listener) for request, listener in work)
+            self._inbox.put(Submit(requests))
+
+    def cancel(self, ids: list[int]) -> None:
+        self._inbox.put(Cancel(ids))
+
+    def shutdown(self) -> None:
+        self._inbox.put(Shutdown())
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _deliver(self, report: Report) -> None:
+        self.stats, listeners = report.stats, self._listeners
+        for done in report.prompts:
+            listeners[done.id].on_prompt(done)
+        for request_id, record in zip(report.drawn_ids, report.drawn_records, strict=True):
+            listeners[request_id].on_record(record)
+        for finish in report.finished:
+            listeners[finish.id].on_finish(finish)
+            del listeners[finish.id]
+
+    def _run(self, loop: StepLoop) -> None:
+        failure = None
+        try:
+            loop.run()
+        except BaseException as error:  # nobody may be left waiting, whatever went wrong
+            logger.exception("the engine stopped")
+            failure = f"the engine stopped: {type(error).__name__}: {error}"
+        with self._lock:
+            self._ended = failure or "this LLM has been shut down"
+        self.stats = self.stats | {"running": 0, "waiting": 0, "kv_tokens_used": 0}
+        while self._listeners:
+            request_id, listener = self._listeners.popitem()
+            listener.on_finish(Finish(request_id, "error" if failure else "cancelled", failure))
+        self._executor.close()

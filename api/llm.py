@@ -1,0 +1,193 @@
+"""The Python entry point."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from logitrt.api import checks
+from logitrt.api.client import Client, EngineError
+from logitrt.api.generation import Generation
+from logitrt.api.log import set_up_logging
+from logitrt.api.model import Model
+from logitrt.api.outputs import RequestOutput
+from logitrt.api.params import KvCacheConfig, SamplingParams
+from logitrt.api.plan import Plan
+from logitrt.api.progress import progress_bar
+from logitrt.api.prompts import PromptInput, as_batch, read_prompts
+from logitrt.api.tokenizer import open_tokenizer
+from logitrt.build.builder import build_engine, check_choices, open_model
+from logitrt.runtime.backends import choose_backend
+from logitrt.runtime.options import EngineOptions
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, loaded and running. `model` is a hub name, a checkpoint folder or an engine folder.
+
+    Safe to call from several threads; their requests share batches and the cache.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        tokenizer: Any = None,
+        revision: str | None = None,
+        backend: str = "auto",
+        dtype: Any = "auto",
+        max_batch_size: int | None = None,
+        max_num_tokens: int | None = None,
+        max_seq_len: int | None = None,
+        kv_cache_config: KvCacheConfig | None = None,
+        use_cuda_graph: bool = True,
+        deterministic: bool = False,
+        enable_trtllm_sampler: bool = False,  # these two cannot change a result here
+        enable_chunked_prefill: bool = True,
+    ) -> None:
+        set_up_logging()
+        if checks.flag("deterministic", deterministic):
+            raise ValueError("deterministic=True is not supported; leave it out")
+        if not isinstance(kv_cache_config, KvCacheConfig | None):
+            raise ValueError(f"kv_cache_config must be a KvCacheConfig, not {kv_cache_config!r}")
+        cache = KvCacheConfig(**vars(kv_cache_config or KvCacheConfig()))
+        self._options = options = EngineOptions(
+            backend=backend,
+            dtype=check_choices(backend, dtype),
+            max_batch_size=checks.optional_integer("max_batch_size", max_batch_size, 1),
+            max_num_tokens=checks.optional_integer("max_num_tokens", max_num_tokens, 1),
+            max_seq_len=checks.optional_integer("max_seq_len", max_seq_len, 1),
+            kv_tokens=cache.max_tokens,
+            memory_fraction=cache.free_gpu_memory_fraction or EngineOptions.memory_fraction,
+            reuse=cache.enable_block_reuse,
+            use_cuda_graph=checks.flag("use_cuda_graph", use_cuda_graph),
+        )
+        choose_backend(options.backend, options.dtype)  # refuse now, not after a download and a build
+        self._engine = engine = open_model(model, revision)
+        self._own_tokenizer = tokenizer is None
+        self._model = Model(engine.manifest, open_tokenizer(engine, tokenizer), Client(engine, options))
+        self._finalizer = weakref.finalize(self, self._model.client.shutdown)
+
+    @property
+    def backend(self) -> str:
+        return self._model.client.backend
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, or None if the model has none."""
+        return self._model.tokenizer and self._model.tokenizer.full
+
+    def generate(
+        self,
+        inputs: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        logprobs: bool | int | None = None,
+        use_tqdm: bool | None = None,
+    ) -> Any:
+        """One input gives a `RequestOutput`, and a list gives a list. `logprobs` overrides that parameter."""
+        items, single = as_batch("inputs", inputs)
+        return self._generate(items, single, sampling_params, logprobs, use_tqdm)
+
+    def generate_async(
+        self, input: PromptInput, sampling_params: SamplingParams | None = None, streaming: bool = False
+    ) -> RequestOutput:
+        """Returns at once. With `streaming`, iterating over the result yields it after each token."""
+        items, single = as_batch("input", input)
+        if items and not single:
+            raise ValueError("generate_async takes one prompt; call it once for each, or use generate")
+        return self._start(items or [[]], sampling_params, None, streaming=checks.flag("streaming", streaming))[0]
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: Params = None,
+        *,
+        logprobs: bool | int | None = None,
+        use_tqdm: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """`generate`, after the chat template. One conversation gives one result, and a list of them a list."""
+        tokenizer = self._model.require_tokenizer()
+        single = not (isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple))
+        conversations = [messages] if single else messages
+        texts = [tokenizer.render_chat(each, chat_template_kwargs or {}) for each in conversations]
+        return self._generate(texts, single, sampling_params, logprobs, use_tqdm, templated=True)
+
+    def _start(
+        self, items: list[Any], params: Params, logprobs: bool | int | None, *, streaming: bool, templated: bool = False
+    ) -> list[RequestOutput]:
+        """Checks every input before any starts."""
+        if isinstance(params, list | tuple):
+            if len(params) != len(items):
+                raise ValueError(
+                    f"there are {len(items)} inputs but {len(params)} sampling_params; give one, or one each"
+                )
+            plans = [Plan(self._model, each, logprobs) for each in params]
+        else:
+            plans = [Plan(self._model, SamplingParams() if params is None else params, logprobs)] * len(items)  # type: ignore[arg-type]
+        # A template writes its own special tokens.
+        prompts = read_prompts(self._model, items, [plan.params.add_special_tokens and not templated for plan in plans])
+        generations = [
+            Generation(plan, f"prompt {index}", prompt, streaming)
+            for index, (plan, prompt) in enumerate(zip(plans, prompts, strict=True))
+        ]
+        outputs = [RequestOutput(generation, self) for generation in generations]
+        self._model.client.submit([pair for generation in generations for pair in generation.work])
+        return outputs
+
+    def _generate(
+        self,
+        items: list[Any],
+        single: bool,
+        params: Params,
+        logprobs: bool | int | None,
+        use_tqdm: bool | None,
+        *,
+        templated: bool = False,
+    ) -> Any:
+        outputs = self._start(items, params, logprobs, streaming=False, templated=templated)
+        failed = []
+        try:
+            with progress_bar(len(outputs), "prompt", use_tqdm) as bar:
+                for index, output in enumerate(outputs):
+                    try:
+                        output.result()
+                    except EngineError as error:
+                        failed.append(f"prompt {index} failed: {error}")
+                    bar.update()
+        except BaseException:
+            for output in outputs:
+                output.abort()
+            raise
+        if failed:
+            failure = EngineError(failed[0] + (f" ({len(failed) - 1} more failed)" if failed[1:] else ""))
+            failure.outputs = outputs
+            raise failure
+        return outputs[0] if single else outputs
+
+    def stats(self) -> dict[str, int]:
+        """Counts since the start, and the present load, as of the last step."""
+        return dict(self._model.client.stats)
+
+    def save(self, directory: str | os.PathLike[str]) -> Path:
+        """Writes an engine folder, as `build-engine` would with this LLM's dtype and max_num_tokens."""
+        return build_engine(
+            self._engine.path,
+            directory,
+            dtype=self._options.dtype,
+            max_num_tokens=self._options.max_num_tokens,
+            tokenizer=None if self._own_tokenizer else self.tokenizer,
+        )
+
+    def shutdown(self) -> None:
+        """Cancels what is running, and frees the device."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()

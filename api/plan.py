@@ -1,0 +1,93 @@
+"""Turns a prompt and its `SamplingParams` into requests for the step loop, or says why it cannot."""
+
+import secrets
+from dataclasses import replace
+
+from logitrt.api import checks
+from logitrt.api.model import Model
+from logitrt.api.params import SamplingParams, alternatives, stop_strings
+from logitrt.api.prompts import Prompt
+from logitrt.plugins.arrays import Array
+from logitrt.plugins.records import Draw, Full, Wants, record_dtype
+from logitrt.plugins.sampling import random_stream
+from logitrt.runtime.messages import Request, Scoring
+
+
+class Plan:
+    """What one `SamplingParams` means for one model. Prompts that share the parameters share this."""
+
+    def __init__(self, model: Model, params: SamplingParams, logprobs: bool | int | None = None) -> None:
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling_params must be a SamplingParams or a list of them, not {params!r}")
+        self.model = model
+        # A checked copy: the caller may change the original while we run.
+        self.params = params = replace(params, logprobs=params.logprobs if logprobs is None else logprobs)
+        self.top = alternatives("logprobs", params.logprobs)
+        self.prompt_top = alternatives("prompt_logprobs", params.prompt_logprobs)
+        model.check_alternatives("logprobs", self.top)
+        model.check_alternatives("prompt_logprobs", self.prompt_top)
+
+        ends = model.end_ids if params.end_id is None else self._ids("end_id", [params.end_id])
+        self.end_ids = frozenset() if params.ignore_eos else ends
+        stop_ids = [] if params.stop_token_ids is None else params.stop_token_ids
+        self.stop_ids = self.end_ids | self._ids("stop_token_ids", stop_ids)
+        self.stops = stop_strings(params.stop)
+        if self.stops:
+            model.require_tokenizer()
+        self.vocabulary = model.tokenizer.vocabulary if model.tokenizer and params.detokenize else None
+        if self.vocabulary and not params.ignore_eos:
+            self.stops += model.manifest.stop_strings
+
+        self.processed = params.logprobs_mode == "processed" and self.top is not None
+        self.wants = Wants(
+            top=0 if self.processed else self.top or 0,
+            full=Full.LOGITS if params.return_generation_logits else Full.NONE,
+            processed_top=(self.top or 0) if self.processed else -1,
+        )
+        context_logits = Full.LOGITS if params.return_context_logits else Full.NONE
+        self.prompt_wants = Wants(top=self.prompt_top or 0, full=context_logits)
+        # The prompt's last position is the first draw's, so that one record serves both.
+        self.first_wants = self.wants._replace(
+            top=max(self.wants.top, self.prompt_wants.top), full=max(self.wants.full, context_logits)
+        )
+        self.scores_prompt = self.prompt_top is not None or params.return_context_logits
+        self.layout, self.first_layout, self.prompt_layout = (
+            record_dtype(wants, model.vocab_size) for wants in (self.wants, self.first_wants, self.prompt_wants)
+        )
+
+    def _ids(self, name: str, values: object) -> frozenset[int]:
+        return frozenset(checks.token_ids(name, values, self.model.vocab_size).tolist())
+
+    def fit(self, name: str, prompt: Prompt) -> tuple[Prompt, int]:
+        """The prompt as it will run, and the most tokens that may follow it."""
+        params, limits = self.params, self.model.client.limits
+        if params.truncate_prompt_tokens:
+            prompt = prompt._replace(ids=prompt.ids[-params.truncate_prompt_tokens :])
+        length = len(prompt.ids)
+        self.model.check_length(name, length, "shorten it or set truncate_prompt_tokens")
+        room = max(1, limits.max_seq_len - length)
+        most = min(room, max(1, limits.kv_tokens - length + 1) if params.max_tokens is None else params.max_tokens)
+        self.model.check_pool(name, length + max(most - 1, 0), "shorten it or lower max_tokens")
+        return prompt, most
+
+    def requests(self, ids: Array, max_tokens: int) -> list[Request]:
+        """One for each sample. They share the prompt through the cache, and only the first scores it."""
+        params = self.params
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        samples = any(setting is not None for setting in (params.top_k, params.top_p, params.min_p))
+        temperature = float(samples) if params.temperature is None else params.temperature
+        top_k = min(max(params.top_k or 0, 0), self.model.vocab_size)
+        top_p = 1.0 if params.top_p is None else params.top_p
+        return [
+            Request(
+                id=self.model.client.new_id(),
+                prompt=ids,
+                max_tokens=max(max_tokens, int(params.return_context_logits)),  # the last logits come with a draw
+                stop_ids=self.stop_ids,
+                draw=Draw(temperature, top_k, top_p, random_stream(seed, index)),
+                wants=self.wants,
+                first_wants=self.first_wants,
+                scoring=Scoring(1, self.prompt_wants) if self.scores_prompt and index == 0 else None,
+            )
+            for index in range(params.n)
+        ]

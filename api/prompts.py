@@ -1,0 +1,60 @@
+"""Reads the forms that a prompt may take."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from logitrt.api import checks
+from logitrt.api.model import Model
+from logitrt.plugins.arrays import Array
+
+PromptInput: TypeAlias = str | Sequence[int] | Mapping[str, Any] | Array
+
+
+class Prompt(NamedTuple):
+    text: str | None
+    ids: Array
+
+
+def as_batch(name: str, inputs: Any) -> tuple[list[Any], bool]:
+    """The inputs, and whether there was just one, outside any list."""
+    if hasattr(inputs, "tolist") and getattr(inputs, "ndim", 0) == 1:
+        inputs = inputs.tolist()
+    if isinstance(inputs, str | Mapping):
+        return [inputs], True
+    if isinstance(inputs, bytes | set | frozenset) or not isinstance(inputs, Iterable):
+        raise ValueError(f"{name} must be text, token ids or a list of those, not {reprlib.repr(inputs)}")
+    items = list(inputs)
+    return ([items], True) if items and checks.is_integer(items[0]) else (items, False)
+
+
+def _unwrap(name: str, item: Any) -> tuple[str | None, Any]:
+    """A prompt's text and its ids, either of which may be absent."""
+    if isinstance(item, str):
+        return checks.text(name, item), None
+    if not isinstance(item, Mapping):
+        return None, item
+    if unknown := item.keys() - {"prompt", "prompt_token_ids"}:
+        raise ValueError(f"{name} has the key {unknown.pop()!r}; only 'prompt' and 'prompt_token_ids' are supported")
+    text, ids = item.get("prompt"), item.get("prompt_token_ids")
+    return None if text is None else checks.text(name, text), ids
+
+
+def read_prompts(model: Model, items: Sequence[Any], add_special_tokens: Sequence[bool]) -> list[Prompt]:
+    unwrapped = [_unwrap(f"prompt {index}", item) for index, item in enumerate(items)]
+    encoded: dict[int, list[int]] = {}
+    for special in set(add_special_tokens):
+        texts = {
+            index: text
+            for index, (text, ids) in enumerate(unwrapped)
+            if text and ids is None and add_special_tokens[index] == special
+        }
+        if texts:
+            encoded.update(zip(texts, model.require_tokenizer().encode(list(texts.values()), special), strict=True))
+    prompts = []
+    for index, (text, ids) in enumerate(unwrapped):
+        given = encoded.get(index, []) if ids is None and text is not None else ids
+        prompts.append(Prompt(text, checks.token_ids(f"prompt {index}", given, model.vocab_size)))
+        if not len(prompts[-1].ids):
+            raise ValueError(f"prompt {index} is empty; it needs at least one token")
+    return prompts

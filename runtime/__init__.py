@@ -1,0 +1,1 @@
+"""In-flight batching: the scheduler, its prefix cache, the step loop and the back ends."""

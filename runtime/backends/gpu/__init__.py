@@ -1,0 +1,1 @@
+"""The GPU executor, whatever runs its dense stages."""

@@ -1,0 +1,105 @@
+"""Runs steps on a GPU: the body, the head and the sampler, each as a CUDA graph."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from logitrt.build.engine_folder import EngineFolder
+from logitrt.build.onnx_stages import stage_tensors
+from logitrt.build.plans import DEFAULT_MAX_NUM_TOKENS
+from logitrt.build.stages import body_stages, stored_name
+from logitrt.plugins.arrays import DTYPES, Array
+from logitrt.plugins.attention_kernel import AttentionKernel
+from logitrt.plugins.batch import HEADER_WORDS, pack_step
+from logitrt.plugins.device import SCALAR_CODES, Device
+from logitrt.runtime.backends.gpu.dense import DenseStages
+from logitrt.runtime.backends.gpu.graphs import Buckets, Graphed
+from logitrt.runtime.backends.gpu.head import GpuHead
+from logitrt.runtime.backends.gpu.staging import Staging
+from logitrt.runtime.backends.gpu.weights import upload_weights
+from logitrt.runtime.executor import Step
+from logitrt.runtime.options import EngineOptions
+
+DEFAULT_KV_TOKENS = 2**22  # the host keeps a few words for every slot, so a tiny model does not fill a large GPU
+MAX_TABLE_EDITS = 2**18  # in one upload
+
+
+class GpuExecutor:
+    depth = 2
+
+    def __init__(
+        self,
+        device: Device,
+        engine: EngineFolder,
+        options: EngineOptions,
+        open_stages: Callable[[str, int], DenseStages],
+    ) -> None:
+        """`open_stages` takes the dtype and the most tokens in a step. The executor owns `device`."""
+        self._device, self._spec = device, engine.spec
+        spec, dtype = engine.spec, options.dtype or engine.manifest.dtype
+        wished = options.wished_limits(engine.manifest, DEFAULT_MAX_NUM_TOKENS, DEFAULT_KV_TOKENS)
+        max_tokens, scalar = wished.max_num_tokens, {"SCALAR": SCALAR_CODES[dtype]}
+        self._attention = AttentionKernel(device, spec.attention, dtype, max_tokens)
+        self._stages = open_stages(dtype, max_tokens)
+        self._weights = upload_weights(device, engine, dtype)
+        self._edit_table = device.kernel("rows.cu", "edit_table", scalar)
+        self._embed = device.kernel("rows.cu", "embed", scalar)
+        self._buffers = {
+            name: device.allocate(max_tokens * width * DTYPES[kind].itemsize)
+            for name, (kind, width) in stage_tensors(spec, dtype).items()
+            if name != "logits"
+        }
+        self._table = device.allocate(4 * wished.max_batch_size * wished.max_seq_len)
+        self._last_tokens = device.allocate(4 * wished.max_batch_size)
+        step_words = HEADER_WORDS + 4 * max_tokens + 2 * MAX_TABLE_EDITS + self._attention.max_plan_words
+        self._step = device.allocate(4 * step_words)
+
+        weight, hidden = self._weights[spec.head_weight], self._buffers["hidden"]
+        self.head = GpuHead(device, spec, dtype, weight, hidden, self._last_tokens, options.use_cuda_graph)
+        self.head.choose(self._stages.heads)
+        self._stagings = [Staging(device, step_words + self.head.capacity) for _ in range(self.depth)]
+        self._buckets = Buckets(max_tokens)
+        self._body = Graphed(device, self._enqueue_body, options.use_cuda_graph)
+
+        # Last, when everything whose size is fixed has taken its share.
+        kv_tokens = options.pool_tokens(wished, device.free_memory(), spec.num_layers * self._attention.slot_bytes)
+        self.limits = replace(wished, kv_tokens=kv_tokens)
+        self._pools = [device.allocate(kv_tokens * self._attention.slot_bytes) for _ in range(spec.num_layers)]
+
+    def _enqueue_edits(self) -> None:
+        self._edit_table(self._device.multiprocessors, 256, self._step, self._table)
+
+    def _enqueue_body(self, bucket: int) -> None:
+        spec, buffers, weights = self._spec, dict(self._buffers), self._weights
+        self._enqueue_edits()
+        embeddings = (weights["embedding.weight"], weights.get("positions.weight", 0), spec.hidden_size)
+        self._embed(bucket, 256, self._step, self._last_tokens, *embeddings, buffers["residual"])
+
+        def address(index: int, name: str) -> int:
+            return buffers.get(name) or weights[stored_name(name, index, spec)]
+
+        for index, stage in enumerate(body_stages(spec)):
+            self._stages.body[stage](bucket, partial(address, index))
+            if index:
+                buffers["residual"], buffers["next_residual"] = buffers["next_residual"], buffers["residual"]
+            if index < spec.num_layers:
+                paging = (self._pools[index], self._table, self.limits.max_seq_len)
+                self._attention(bucket, self._step, buffers["qkv"], *paging, spec.scale_in(index), buffers["attended"])
+
+    def launch(self, step: Step) -> Callable[[], Array]:
+        self._device.activate()
+        self._stagings.reverse()
+        staging, batch = self._stagings[0], step.batch
+        staging.begin()
+        edits = batch.table_edits
+        while len(edits) > MAX_TABLE_EDITS:  # many long cache hits at once
+            staging.upload(self._step, pack_step(edits[:0], edits[:MAX_TABLE_EDITS], edits[:0], edits[:0]))
+            self._enqueue_edits()
+            edits = edits[MAX_TABLE_EDITS:]
+        staging.upload(self._step, pack_step(batch.tokens, edits, *self._attention.plan(batch)))
+        self._body(self._buckets.fit(len(batch.tokens)))
+        self.head.enqueue(step.head_rows, step.chosen_ids, staging)
+        return staging.end()
+
+    def close(self) -> None:
+        self._device.close()

@@ -1,0 +1,126 @@
+"""The TensorRT back end: each dense stage is a plan whose weights are inputs, bound anew for every layer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from logitrt.build.engine_folder import EngineFolder
+from logitrt.build.plans import HEAD_WITH_PLUGIN, PlanRecipe, TensorRtError, import_tensorrt, plan_recipes, tensorrt_log
+from logitrt.build.stages import Stage, body_stages
+from logitrt.plugins import disk_cache, tensorrt_plugin
+from logitrt.plugins.cublas import Cublas
+from logitrt.plugins.cuda import CudaDevice
+from logitrt.plugins.logprobs import padded_vocab
+from logitrt.runtime.backends.gpu.dense import HeadOption, RunStage
+from logitrt.runtime.backends.gpu.executor import GpuExecutor
+from logitrt.runtime.options import EngineOptions
+
+
+class _Plan:
+    """One engine, with a context for each number of rows: a captured graph keeps using its context's state."""
+
+    def __init__(self, trt: Any, runtime: Any, plan: bytes, device: CudaDevice) -> None:
+        self._trt, self._device = trt, device
+        self._engine = runtime.deserialize_cuda_engine(plan)
+        self._require(self._engine is not None, "load a plan")
+        self.workspace_size: int = self._engine.device_memory_size_v2
+        self.workspace = 0
+        self._names = [self._engine.get_tensor_name(i) for i in range(self._engine.num_io_tensors)]
+        self._contexts: dict[int, Any] = {}
+        self._config: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._compiled: Any = None
+        if trt.__name__ == "tensorrt_rtx":
+            # TensorRT-RTX compiles on the GPU's host. Unspecialised kernels are up to three times slower, and a
+            # captured graph would keep them, so each size is compiled at once and kept on disk.
+            strategy, self._config = self._config, self._engine.create_runtime_config()
+            self._config.set_execution_context_allocation_strategy(strategy)
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            self._config.dynamic_shapes_kernel_specialization_strategy = eager
+            self._cache_key = disk_cache.digest(plan, device.gpu.name, device.gpu.driver)
+            self._compiled = self._config.create_runtime_cache()
+            if stored := disk_cache.load("runtime", self._cache_key):
+                self._compiled.deserialize(stored)  # refused, harmlessly, if it does not suit this machine
+            self._config.set_runtime_cache(self._compiled)
+        device.on_close(self._close)
+
+    def _require(self, succeeded: bool, action: str) -> None:
+        if not succeeded:
+            raise TensorRtError(f"TensorRT cannot {action}: {tensorrt_log(self._trt).last_error}")
+
+    def _new_context(self, rows: int) -> Any:
+        context = self._engine.create_execution_context(self._config)
+        self._require(context is not None, "create an execution context")
+        context.set_device_memory(self.workspace, self.workspace_size)
+        for name in self._names:
+            shape = tuple(self._engine.get_tensor_shape(name))
+            if shape[0] == -1 and self._engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT:
+                self._require(context.set_input_shape(name, (rows, *shape[1:])), f"take {rows} rows")
+        return context
+
+    def __call__(self, rows: int, address: Callable[[str], int]) -> None:
+        is_new = rows not in self._contexts
+        if is_new:
+            self._contexts[rows] = self._new_context(rows)
+        context = self._contexts[rows]
+        for name in self._names:
+            self._require(context.set_tensor_address(name, address(name)), f"bind {name}")
+        self._require(context.execute_async_v3(self._device.stream), "run a stage")
+        if is_new and self._compiled is not None and (compiled := self._compiled.serialize()) is not None:
+            disk_cache.store("runtime", self._cache_key, bytes(compiled))
+
+    def _close(self) -> None:
+        self._contexts.clear()
+        self._config = self._compiled = self._engine = None
+
+
+class TensorRtStages:
+    """`gpu.dense.DenseStages`."""
+
+    def __init__(self, device: CudaDevice, engine: EngineFolder, dtype: str, max_num_tokens: int) -> None:
+        self._device, self._engine, self._dtype = device, engine, dtype
+        self._trt: Any = import_tensorrt()
+        self._runtime = self._trt.Runtime(tensorrt_log(self._trt))
+        recipes = plan_recipes(self._trt, engine.spec, dtype, max_num_tokens)
+        self.body = {stage: self._load(recipes[stage]) for stage in dict.fromkeys(body_stages(engine.spec))}
+        # Stages run one after another on one stream, so they can share their scratch memory.
+        self._workspace_size = max(plan.workspace_size for plan in self.body.values())
+        self._workspace = device.allocate(self._workspace_size)
+        for plan in self.body.values():
+            plan.workspace = self._workspace
+        self.heads = [
+            HeadOption("its TensorRT plan", partial(self._open_head, recipes[Stage.HEAD])),
+            HeadOption("cuBLASLt", self._open_cublas_head),
+        ]
+        if recipe := recipes.get(HEAD_WITH_PLUGIN):
+            self.heads.insert(
+                0, HeadOption("an engine with the logprob plugin", partial(self._open_head, recipe), True)
+            )
+
+    def _load(self, recipe: PlanRecipe) -> _Plan:
+        if recipe.with_plugin:
+            tensorrt_plugin.register(self._trt)
+        return _Plan(self._trt, self._runtime, self._engine.plan(recipe, self._trt), self._device)
+
+    def _open_head(self, recipe: PlanRecipe) -> RunStage:
+        plan = self._load(recipe)
+        fits = plan.workspace_size <= self._workspace_size
+        plan.workspace = self._workspace if fits else self._device.allocate(plan.workspace_size)
+        return plan
+
+    def _open_cublas_head(self) -> RunStage:
+        cublas, spec = Cublas(self._device), self._engine.spec
+
+        def run(rows: int, address: Callable[[str], int]) -> None:
+            shape = (rows, spec.hidden_size, padded_vocab(spec.vocab_size))
+            cublas.linear(address("hidden"), address("head.weight"), address("logits"), shape, self._dtype, "float32")
+
+        return run
+
+
+def open_tensorrt(engine: EngineFolder, options: EngineOptions) -> GpuExecutor:
+    device = CudaDevice()
+    try:
+        return GpuExecutor(device, engine, options, partial(TensorRtStages, device, engine))
+    except BaseException:
+        device.close()
+        raise

@@ -1,0 +1,46 @@
+"""How an engine is to run, and the limits that follow for a model."""
+
+from dataclasses import dataclass
+
+from logitrt.build.manifest import Manifest
+from logitrt.runtime.executor import Limits
+
+DEFAULT_MAX_BATCH_SIZE = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """None leaves a choice to the engine folder and the back end."""
+
+    backend: str = "auto"
+    dtype: str | None = None
+    max_batch_size: int | None = None
+    max_num_tokens: int | None = None
+    max_seq_len: int | None = None
+    kv_tokens: int | None = None
+    memory_fraction: float = 0.9
+    reuse: bool = True
+    use_cuda_graph: bool = True
+
+    def wished_limits(self, manifest: Manifest, default_num_tokens: int, default_kv_tokens: int) -> Limits:
+        """The limits if memory were no object."""
+        positions = manifest.spec.max_positions
+        if self.max_seq_len is not None and self.max_seq_len > positions:
+            raise ValueError(f"max_seq_len is {self.max_seq_len:,}, but this model holds {positions:,} positions")
+        max_seq_len = self.max_seq_len or positions
+        max_num_tokens = self.max_num_tokens or manifest.max_num_tokens or default_num_tokens
+        max_batch_size = min(self.max_batch_size or DEFAULT_MAX_BATCH_SIZE, max_num_tokens)
+        if max_batch_size * max_seq_len >= 2**31:
+            raise ValueError("max_batch_size times max_seq_len must be under 2**31; lower one of them")
+        return Limits(
+            max_batch_size, max_num_tokens, max_seq_len, self.kv_tokens or max(default_kv_tokens, max_seq_len)
+        )
+
+    def pool_tokens(self, wished: Limits, free_bytes: int, token_bytes: int) -> int:
+        affordable = int(free_bytes * self.memory_fraction) // token_bytes
+        if affordable < 1:
+            raise MemoryError(
+                f"no memory is left for the K/V pool ({free_bytes / 2**20:,.0f} MiB are free after loading the "
+                "weights); free some, or raise free_gpu_memory_fraction"
+            )
+        return min(wished.kv_tokens, affordable)

@@ -1,0 +1,311 @@
+"""Decides what each step computes, and takes its results back.
+
+A step spends one token budget: a token for each sequence that continues from a draw, then chunks of known tokens for
+running sequences, then for waiting ones. Prefill, cache hits, scoring and resuming after preemption are all chunks.
+Draws are handled as arrays, since there is one for every sequence in every step.
+"""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from logitrt.plugins.arrays import Array
+from logitrt.plugins.records import HEAD_ROW, LOGPROB, head_row, record_bounds
+from logitrt.runtime.executor import Limits, Step
+from logitrt.runtime.messages import Finish, FinishReason, PromptDone, Report, Request
+from logitrt.runtime.packing import pack
+from logitrt.runtime.prefix_tree import PrefixTree
+from logitrt.runtime.record_store import RecordStore
+from logitrt.runtime.sequence import Chunk, Sequence
+
+NAN_ERROR = "the model produced NaN or infinite logits; check its weights, or use dtype='bfloat16' or 'float32'"
+_COUNTERS = ("prompt_tokens", "cached_tokens", "computed_tokens", "generated_tokens", "preemptions")
+
+
+@dataclass(slots=True)
+class _Flight:
+    step: Step
+    drawing_rows: Array
+    chunks: list[Chunk]
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, vocab_size: int, *, reuse: bool = True) -> None:
+        self._limits, self._vocab_size, self._reuse = limits, vocab_size, reuse
+        self.tree, self._store = PrefixTree(limits.kv_tokens), RecordStore(limits.kv_tokens)
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}  # by request id, oldest first
+        self._ending: list[Sequence] = []  # finished, but still part of a step in flight
+        self._unchunked: Sequence | None = None  # the one running sequence with known tokens left, if any
+        self._flights: deque[_Flight] = deque()
+        self._steps = 0
+        self._counts = dict.fromkeys(_COUNTERS, 0)
+        self._report = Report()
+
+        # A sequence keeps one row of these for as long as it runs.
+        rows = min(limits.max_batch_size, limits.max_num_tokens)
+        self._free_rows = list(reversed(range(rows)))
+        self.table = np.zeros((rows, limits.max_seq_len), np.int32)  # position to slot
+        self._tokens = np.zeros((rows, limits.max_seq_len + 1), np.int32)  # drawn tokens, at their positions
+        self._head_rows = np.zeros(rows, HEAD_ROW)
+        self._ids = np.zeros(rows, np.int64)
+        self._live = np.zeros(rows, bool)
+        self._placed = np.zeros(rows, np.int64)  # positions with a slot
+        self._known = np.zeros(rows, np.int64)  # tokens that the host has seen
+        self._length_limit = np.zeros(rows, np.int64)
+        self._draws_left = np.zeros(rows, np.int64)  # not yet scheduled; zero while known tokens remain
+        self._last_step = np.zeros(rows, np.int64)
+        self._may_stop = np.zeros(vocab_size, np.int32)  # for how many running sequences each id is a stop
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._running)
+
+    def add(self, request: Request) -> None:
+        self._waiting[request.id] = Sequence(request)
+
+    def cancel(self, request_id: int) -> None:
+        if self._waiting.pop(request_id, None):
+            self._report.finished.append(Finish(request_id, "cancelled"))
+        elif sequence := self._running.get(request_id):
+            self._finish(sequence, "cancelled")
+            self._release_ended()
+
+    def take_report(self) -> Report:
+        report, self._report = self._report, Report()
+        used = self.tree.size - self.tree.available
+        report.stats = self._counts | {
+            "running": len(self._running),
+            "waiting": len(self._waiting),
+            "kv_tokens_used": used,
+            "kv_tokens_total": self.tree.size,
+        }
+        return report
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if there is nothing to do before a step in flight retires."""
+        preempted = False
+        while len(rows := np.flatnonzero(self._draws_left)) > self.tree.available:
+            if self._flights:
+                return None  # they may free slots, and a victim must have no draw under way
+            self._preempt(next(reversed(self._running.values())))
+            preempted = True
+        positions = self._placed[rows]
+        self.table[rows, positions] = self._allocate(len(rows))
+        self._placed[rows] += 1
+        self._draws_left[rows] -= 1
+
+        budget, chunks = self._limits.max_num_tokens - len(rows), []
+        while budget and not preempted and (chunk := self._next_chunk(budget)):
+            chunks.append(chunk)
+            budget -= chunk.stop - chunk.start
+            if not chunk.is_last:
+                break
+        if not len(rows) and not chunks:
+            return self.schedule() if preempted else None
+
+        step = pack(rows, positions, self._head_rows.take(rows), chunks, self.table)
+        self._steps += 1
+        self._last_step[rows] = self._steps
+        self._last_step[[chunk.sequence.row for chunk in chunks]] = self._steps
+        self._counts["computed_tokens"] += len(step.batch.tokens)
+        drawing = np.array([chunk.sequence.row for chunk in chunks if chunk.draws], np.int64)
+        self._flights.append(_Flight(step, np.concatenate([rows, drawing]), chunks))
+        return step
+
+    def _allocate(self, count: int) -> Array:
+        slots = self.tree.allocate(count)
+        self._store.forget(slots)
+        return slots
+
+    def _next_chunk(self, budget: int) -> Chunk | None:
+        if sequence := self._unchunked:
+            self._match(sequence)
+        elif self._waiting and self._free_rows:
+            sequence = next(iter(self._waiting.values()))
+            if not self._admit(sequence):
+                return None
+        else:
+            return None
+        chunk = self._cut_chunk(sequence, budget)
+        if chunk is None:
+            return None
+        self._unchunked = None if chunk.is_last else sequence
+        if chunk.draws:
+            self._draws_left[sequence.row] = self._length_limit[sequence.row] - len(sequence.tokens) - 1
+        return chunk
+
+    def _match(self, sequence: Sequence) -> None:
+        """Takes the slots of whatever follows in the tree."""
+        if self._reuse:
+            sequence.node, slots = self.tree.descend(sequence.node, sequence.tokens[sequence.placed :])
+            self._place(sequence, slots)
+
+    def _place(self, sequence: Sequence, slots: Array) -> None:
+        self.table[sequence.row, sequence.placed : sequence.placed + len(slots)] = slots
+        sequence.placed += len(slots)
+        self._placed[sequence.row] = sequence.placed
+
+    def _admit(self, sequence: Sequence) -> bool:
+        request, row = sequence.request, self._free_rows[-1]
+        sequence.row, sequence.node, sequence.placed, sequence.computed = row, self.tree.root, 0, 0
+        self._match(sequence)
+        # Its whole prompt must fit, with a slot to spare for everyone else, or it would only be preempted again.
+        if sequence.end - sequence.placed + len(self._running) > self.tree.available:
+            self.tree.release(sequence.node)
+            return False
+        self._free_rows.pop()
+        self._running[request.id] = self._waiting.pop(request.id)
+        self._ids[row], self._live[row], self._known[row] = request.id, True, len(sequence.tokens)
+        self._length_limit[row] = len(request.prompt) + request.max_tokens
+        if request.max_tokens:
+            self._head_rows[row] = head_row(request.wants, request.draw, row=row)[0]
+            self._may_stop[list(request.stop_ids)] += 1
+        if not sequence.preempted:
+            self._counts["prompt_tokens"] += len(request.prompt)
+        return True
+
+    def _cut_chunk(self, sequence: Sequence, budget: int) -> Chunk | None:
+        scoring, slots = sequence.request.scoring, self.table[sequence.row]
+        prompt_length, scored, first_new = len(sequence.request.prompt), sequence.scored, sequence.placed
+        # A cached position is skipped unless it ends the sequence, or the token after it needs a record not stored.
+        start = min(first_new, sequence.end - 1)
+        if scoring and scored < prompt_length:
+            unanswered = scored + self._store.answerable(slots[scored : min(first_new, prompt_length)], scoring.wants)
+            if unanswered < prompt_length:
+                start = min(start, unanswered - 1)
+        start = max(start, sequence.computed)
+        stop = min(sequence.end, start + budget, first_new + self.tree.available)
+        if stop == start:
+            return None  # older sequences have taken the slots since it was admitted
+        if stop > first_new:
+            self._place(sequence, new_slots := self._allocate(stop - first_new))
+            if self._reuse:
+                # In the tree at once, so that the rest of this same step can share them.
+                sequence.node = self.tree.append(sequence.node, sequence.tokens[first_new:stop], new_slots)
+
+        borrowed = range(scored, min(start + 1, prompt_length))
+        fresh = range(max(scored, start + 1), min(stop + 1, prompt_length))
+        chunk = Chunk(sequence, start, stop, first_new, range(sequence.computed, stop), borrowed, fresh)
+        if scoring and self._reuse:
+            # From `start` itself: if an earlier chunk scored that token, it had no slot then.
+            first = max(scoring.first, start)
+            chunk.owed = first + self._store.promise(slots[first : min(fresh.stop, sequence.placed)], scoring.wants)
+        if not sequence.preempted:
+            sequence.cached_tokens += start - sequence.computed
+            self._counts["cached_tokens"] += start - sequence.computed
+        sequence.computed, sequence.scored = stop, max(scored, fresh.stop)
+        return chunk
+
+    def retire(self, records: Array) -> None:
+        """Takes the results of the oldest step in flight."""
+        flight = self._flights[0]
+        bounds = record_bounds(flight.step.head_rows, self._vocab_size)
+        at = int(bounds[len(flight.drawing_rows)])
+        for chunk in flight.chunks:
+            at += self._retire_chunk(chunk, records[at:])
+        if len(flight.drawing_rows):
+            self._retire_draws(flight.drawing_rows, records, bounds[: len(flight.drawing_rows) + 1])
+        self._flights.popleft()
+        self._release_ended()
+
+    def _retire_chunk(self, chunk: Chunk, words: Array) -> int:
+        """Runs for a cancelled sequence too: others may be relying on what it promised. Returns the words used."""
+        sequence, used = chunk.sequence, 0
+        if scoring := sequence.request.scoring:
+            slots, top = self.table[sequence.row], scoring.wants.top
+            fresh = sequence.records_for(chunk.fresh, self._vocab_size)
+            fresh[:] = words[: (used := fresh.size)].reshape(fresh.shape)
+            if chunk.borrowed:
+                borrowed = sequence.records_for(chunk.borrowed, self._vocab_size)
+                self._store.read(slots[chunk.borrowed.start : chunk.borrowed.stop], borrowed, top)
+            if chunk.owed is not None and sequence.records is not None:
+                self._store.write(slots[chunk.owed], sequence.records[chunk.owed - scoring.first], top)
+        if chunk.is_last and not sequence.prompt_done and not sequence.finish:
+            sequence.prompt_done = True
+            if sequence.records is not None and np.isnan(sequence.records[:, LOGPROB].view(np.float32)).any():
+                self._finish(sequence, "error", NAN_ERROR)
+                return used
+            self._report.prompts.append(PromptDone(sequence.request.id, sequence.cached_tokens, sequence.records))
+            if not sequence.request.max_tokens:
+                self._finish(sequence, "length")
+        return used
+
+    def _retire_draws(self, rows: Array, records: Array, bounds: Array) -> None:
+        starts, stops = bounds[:-1], bounds[1:]
+        for request_id in self._ids[rows[np.isnan(records.view(np.float32)[starts + LOGPROB])]].tolist():
+            self._finish(self._running[request_id], "error", NAN_ERROR)
+        live = self._live[rows]  # the host runs ahead, so a sequence may draw once more after its end
+        rows, starts, stops = rows[live], starts[live], stops[live]
+        tokens = records[starts]
+        self._tokens[rows, self._known[rows]] = tokens
+        self._known[rows] += 1
+        self._counts["generated_tokens"] += len(rows)
+        ids, data = self._ids[rows].tolist(), records[: bounds[-1]].tobytes()
+        self._report.drawn_ids += ids
+        self._report.drawn_records += [
+            data[a:b] for a, b in zip((4 * starts).tolist(), (4 * stops).tolist(), strict=True)
+        ]
+        full = self._known[rows] == self._length_limit[rows]
+        for index in np.flatnonzero(full | (self._may_stop[tokens] > 0)).tolist():
+            sequence = self._running[ids[index]]
+            if int(tokens[index]) in sequence.request.stop_ids:
+                self._finish(sequence, "stop")
+            elif full[index]:
+                self._finish(sequence, "length")
+
+    def fail(self, error: str) -> None:
+        """After a failed step nothing in the pool can be trusted, so all that runs fails and the cache starts anew."""
+        self._flights.clear()
+        for sequence in self._running.values():
+            self._finish(sequence, "error", error)
+        self._release_ended()
+        self.tree = PrefixTree(self.tree.size)
+
+    def _finish(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
+        if not sequence.finish:
+            sequence.finish = Finish(sequence.request.id, reason, error)
+            self._deactivate(sequence)
+            self._ending.append(sequence)
+
+    def _deactivate(self, sequence: Sequence) -> None:
+        self._live[sequence.row], self._draws_left[sequence.row] = False, 0
+        if self._unchunked is sequence:
+            self._unchunked = None
+
+    def _release_ended(self) -> None:
+        """A sequence keeps its row and slots until its last step retires, so no result can land on a new owner."""
+        retired, ending, self._ending = self._steps - len(self._flights), self._ending, []
+        for sequence in ending:
+            if self._last_step[sequence.row] > retired:
+                self._ending.append(sequence)
+            elif sequence.finish:
+                self._release(sequence)
+                self._report.finished.append(sequence.finish)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._deactivate(sequence)
+        drawn = self._tokens[sequence.row, len(sequence.tokens) : self._known[sequence.row]]
+        self._release(sequence)
+        sequence.tokens, sequence.preempted = np.concatenate([sequence.tokens, drawn]), True
+        self._waiting[sequence.request.id] = sequence
+        self._waiting.move_to_end(sequence.request.id, last=False)
+        self._counts["preemptions"] += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        """Generated tokens enter the tree here, as one run: token by token, that would be the host's largest cost."""
+        row, node = sequence.row, sequence.node
+        shared = sequence.placed if self._reuse else 0
+        private = self.table[row, shared : self._placed[row]]
+        if self._reuse and len(private):
+            tokens = self._tokens[row, shared : min(self._placed[row], self._known[row])]
+            node, twins = self.tree.descend(node, tokens)
+            node = self.tree.append(node, tokens[len(twins) :], private[len(twins) : len(tokens)])
+            private = np.concatenate([private[: len(twins)], private[len(tokens) :]])
+        self.tree.free(private)
+        self.tree.release(node)
+        if sequence.request.max_tokens:
+            self._may_stop[list(sequence.request.stop_ids)] -= 1
+        del self._running[sequence.request.id]
+        self._free_rows.append(row)
