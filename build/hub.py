@@ -63,7 +63,11 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"], "tqdm_class": _TerminalBar}
+        wanted: dict[str, Any] = {
+            "allow_patterns": list(patterns),
+            "ignore_patterns": ["*/*"],
+            "tqdm_class": _TerminalBar,
+        }
         return Path(snapshot_download(name, revision=revision, **wanted))
     except Exception as error:  # the hub client raises its own, its HTTP library's and the system's
         reason = " ".join(str(error).split())[:200]

@@ -57,7 +57,7 @@ class Sequence:
         if self.records is None:
             words = record_dtype(scoring.wants, vocab_size).itemsize // 4
             self.records = np.empty((len(self.request.prompt) - scoring.first, words), np.int32)
-        return self.records[tokens.start - scoring.first : tokens.stop - scoring.first]
+        return self.records[tokens.start - scoring.first :][: len(tokens)]
 
 
 @dataclass(slots=True)

@@ -2,12 +2,13 @@
 
 import click
 
+from logitrt import __version__
 from logitrt.api.cli.common import SETTINGS
 from logitrt.api.cli.doctor import doctor
 from logitrt.api.cli.generate import generate
 
 
 @click.group(context_settings=SETTINGS, commands=[generate, doctor])
-@click.version_option(package_name="logitrt")
+@click.version_option(__version__)
 def main() -> None:
     """Run language models, with log-probabilities you can trust."""

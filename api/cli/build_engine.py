@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from logitrt import __version__
 from logitrt.api.cli.common import SETTINGS, build_options, plain_errors
 from logitrt.build.builder import build_engine
 
@@ -15,7 +16,7 @@ from logitrt.build.builder import build_engine
     "-o", "--output", required=True, type=Path, metavar="DIR", help="A new or empty folder, or an old engine."
 )
 @build_options
-@click.version_option(package_name="logitrt")
+@click.version_option(__version__)
 @plain_errors
 def main(model: str, output: Path, **options: Any) -> None:
     """Build MODEL (a hub name or a folder of safetensors) into an engine folder that stands alone."""

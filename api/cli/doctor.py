@@ -5,6 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 import click
 
+from logitrt import __version__
 from logitrt.api.cli.common import plain_errors
 from logitrt.build.plans import TensorRtError, import_tensorrt
 from logitrt.plugins.cuda import CudaError, find_gpu, has_driver
@@ -24,7 +25,7 @@ def _version(package: str) -> str:
 @plain_errors
 def doctor() -> None:
     """Say what GPU, driver and TensorRT are here, which back end would run, and what to install."""
-    lines = {"logitrt": f"{_version('logitrt')} on Python {platform.python_version()}"}
+    lines = {"logitrt": f"{__version__} on Python {platform.python_version()}"}
     try:
         gpu = find_gpu()
         lines["GPU"] = f"{gpu.name}, compute capability {gpu.architecture / 10}, {gpu.memory / 2**30:.0f} GiB"

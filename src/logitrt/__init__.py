@@ -1,14 +1,12 @@
 """TensorRT engines for Hugging Face language models, with log-probabilities you can trust."""
 
-from importlib.metadata import version
-
 from logitrt.api.client import EngineError
 from logitrt.api.llm import LLM
 from logitrt.api.logprobs import Logprob
 from logitrt.api.outputs import CompletionOutput, RequestOutput
 from logitrt.api.params import GuidedDecodingParams, KvCacheConfig, SamplingParams
 
-__version__ = version("logitrt")
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "CompletionOutput",

@@ -1,0 +1,3 @@
+from logitrt.api.cli import main
+
+main(prog_name="logitrt")

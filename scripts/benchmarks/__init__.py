@@ -1,0 +1,1 @@
+"""logitrt beside its peers. Run through `scripts/benchmark`."""

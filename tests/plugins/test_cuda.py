@@ -1,0 +1,111 @@
+"""What can be checked of CUDA itself with no GPU: compilation, memory safety, and our calls into the libraries."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from logitrt.plugins.arrays import DTYPES
+from logitrt.plugins.attention import AttentionShape
+from logitrt.plugins.attention_kernel import attention_defines
+from logitrt.plugins.cublas import Cublas
+from logitrt.plugins.device import SCALAR_CODES, put, read
+from logitrt.plugins.nvrtc import KERNELS, compile_kernels
+from support.host_device import HEADER
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("architecture", [80, 89, 90, 120])
+def test_every_kernel_compiles_in_every_dtype(architecture):
+    shapes = [AttentionShape(32, 8, 64, (1.0,) * 32), AttentionShape(4, 4, 128)]
+    variants = {
+        "attention.cu": [attention_defines(shape, dtype) for shape in shapes for dtype in DTYPES],
+        "rows.cu": [{"SCALAR": code} for code in SCALAR_CODES.values()],
+        "logprobs.cu": [{}],  # logits are fp32 in every dtype
+        "sampling.cu": [{}],
+    }
+    assert set(variants) == {path.name for path in KERNELS.glob("*.cu")}
+    for source, each in variants.items():
+        for defines in each:
+            assert compile_kernels(source, defines, architecture).startswith(b"\x7fELF")
+
+
+def test_a_compile_error_carries_the_compilers_words():
+    with pytest.raises(RuntimeError, match=r"attention\.cu for sm_90.*undefined"):
+        compile_kernels("attention.cu", {}, 90)
+
+
+def library(name):
+    return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+
+
+@pytest.mark.needs_compiler
+def test_host_kernel_tests_pass_under_address_sanitizer():
+    environment = {
+        "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:alloc_dealloc_mismatch=0",
+    }
+    selection = ["-m", "host_kernels", "-k", "not follow_the_processed"]  # thousands of launches, and no other path
+    command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *selection]
+    run = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-4000:] + run.stderr[:4000]
+
+
+DRIVER_CALLS = """
+import ctypes, numpy as np, pytest
+from nvmath.bindings import cublasLt
+from logitrt.plugins.cublas import Cublas
+from logitrt.plugins.cuda import CudaDevice, CudaError, Gpu
+from logitrt.plugins.device import put, read
+
+library, device = ctypes.CDLL("libcuda.so.1"), CudaDevice()
+assert device.gpu == Gpu("Stand-in", 89, 2**34, 24, 13000) and device.free_memory() == 2**33
+staged = device.pinned(3)
+device.download(staged, put(device, np.array([4, 5, 6], np.int32)))
+assert staged.tolist() == [4, 5, 6]
+seen, kernel = device.allocate(48), device.kernel("rows.cu", "embed", {}, 70000)
+for stream in (None, 99):
+    kernel(3, 64, seen, -2**40, 0.5, stream=stream)
+    assert read(device, seen, 6, float).tolist() == [3, 64, 70000, stream or device.stream, -2**40, 0.5]
+device.capture(lambda: kernel(1, 32, seen, 0, 0.0))()
+assert library.graphs_launched() == 1
+with pytest.raises(CudaError, match="cannot allocate 32,768 MiB on Stand-in.*OUT_OF_MEMORY"):
+    device.allocate(2**35)
+
+# With no GPU there is no cuBLAS handle, so the product must be refused by the library, not by its bindings.
+cublasLt.create = cublasLt.destroy = lambda *handle: 0
+with pytest.raises(cublasLt.cuBLASLtError, match="NOT_INITIALIZED"):
+    Cublas(device).linear(256, 512, 768, (3, 16, 128), "bfloat16", "float32")
+device.close()
+assert library.resources_held() == 0
+"""
+
+
+@pytest.mark.needs_compiler
+def test_driver_calls_get_through_cuda_python_and_nvmath(tmp_path):
+    subprocess.run(
+        ["gcc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", HEADER / "driver.c", "-olibcuda.so.1"],
+        cwd=tmp_path,
+        check=True,
+    )
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-Xfaulthandler", "-c", DRIVER_CALLS], env=environment, check=True)
+    probe = "from logitrt.runtime.backends import tensorrt_obstacle; print(tensorrt_obstacle())"
+    said = subprocess.check_output([sys.executable, "-c", probe], env=environment | {"NO_DEVICE": "1"}, text=True)
+    assert "no NVIDIA GPU is visible" in said and "NO_DEVICE" in said
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_cublas_product_keeps_fp32(open_device, dtype):
+    device, rng = open_device("gpu"), np.random.default_rng(0)
+    x, weight = (rng.standard_normal(shape).astype(DTYPES[dtype]) for shape in ((5, 96), (256, 96)))
+    out = device.allocate(4 * 5 * 256)
+    Cublas(device).linear(put(device, x), put(device, weight), out, (5, 96, 256), dtype, "float32")
+    np.testing.assert_allclose(
+        read(device, out, (5, 256), np.float32), x.astype(float) @ weight.astype(float).T, atol=1e-4
+    )

@@ -1,0 +1,174 @@
+"""The logprob and sampling plugins: NumPy against float64, and the kernels against both."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.special import log_softmax
+
+from logitrt.plugins.device import put, read
+from logitrt.plugins.head import answer_rows
+from logitrt.plugins.logprobs import LogprobKernel, TileAddresses, padded_vocab
+from logitrt.plugins.records import Draw, Full, Wants, head_row, record_bounds, record_dtype
+from logitrt.plugins.sampling import SamplingKernel, random_stream
+
+
+def run_kernels(device, logits, rows, chosen_ids, last_tokens):
+    count, vocab = logits.shape
+    padded = np.full((count + 1, padded_vocab(vocab)), 1e9, np.float32)  # padding must get no mass
+    padded[:count, :vocab] = logits
+    bounds = record_bounds(rows, vocab)
+    rows = np.concatenate([rows, rows[:1]])
+    rows["record"] = [*bounds[:-1], -1]
+    sizes = (4 * int(bounds[-1]), 16 * len(rows))
+    tile = TileAddresses(*(put(device, a) for a in (padded, rows, chosen_ids)), *map(device.allocate, sizes))
+    last = put(device, last_tokens)
+    LogprobKernel(device, vocab)(len(rows), tile)
+    SamplingKernel(device, vocab, len(rows))(len(rows), tile, last)
+    last_tokens[:] = read(device, last, len(last_tokens), np.int32)
+    return read(device, tile.records, int(bounds[-1]), np.int32)
+
+
+@pytest.fixture(
+    params=["numpy", pytest.param("host", marks=pytest.mark.host_kernels), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def answer(request, open_device):
+    device = None if request.param == "numpy" else open_device(request.param)
+
+    def run(logits, questions, chosen_ids=(0,), through=device):
+        """Each question is (wants, target) or (wants, draw, position). Returns a record for each."""
+        rows = []
+        for index, (wants, second, *position) in enumerate(questions):
+            rows.append(head_row(wants, second, row=index) if position else head_row(wants))
+            rows[-1]["position" if position else "target"] = position or second
+        rows, last = np.concatenate(rows), np.full(len(rows), -1, np.int32)
+        arguments = (np.asarray(logits, np.float32), rows, np.array(chosen_ids, np.int32), last)
+        words = run_kernels(through, *arguments) if through else answer_rows(*arguments)
+        bounds = record_bounds(rows, len(logits[0]))
+        records = [
+            words[bounds[i] : bounds[i + 1]].view(record_dtype(question[0], len(logits[0])))[0]
+            for i, question in enumerate(questions)
+        ]
+        assert last.tolist() == [r["token"] if len(q) == 3 else -1 for r, q in zip(records, questions, strict=True)]
+        return records
+
+    return run
+
+
+def random_logits(rows, vocab, seed=0):
+    return (np.random.default_rng(seed).standard_normal((rows, vocab)) * 3 - 80).astype(np.float32)
+
+
+def processed_reference(logits, draw):
+    import torch
+    import transformers
+
+    scores = transformers.TemperatureLogitsWarper(draw.temperature)(
+        None, torch.tensor(logits[None], dtype=torch.float64)
+    )
+    if draw.top_k:
+        scores = transformers.TopKLogitsWarper(draw.top_k)(None, scores)
+    return log_softmax(transformers.TopPLogitsWarper(draw.top_p)(None, scores)[0].numpy())
+
+
+@pytest.mark.parametrize("vocab", [1, 5, 411, 2049, 50257])
+def test_every_field_matches_float64(answer, vocab):
+    logits, chosen = random_logits(5, vocab), [vocab - 1, 0, vocab // 2, 0]
+    tops = [min(k, vocab) for k in (0, 1, 20, 300, 7)]
+    wants = [
+        Wants(tops[0]),
+        Wants(tops[1], full=Full.LOGITS),
+        Wants(tops[2], chosen=4),
+        Wants(tops[3], chosen=2, full=Full.LOGPROBS),
+        Wants(tops[4], chosen=4, full=Full.LOGPROBS, temperature=0.7),
+    ]
+    targets = [0, vocab - 1, vocab // 3, vocab // 2, vocab // 5]
+    records = answer(logits, list(zip(wants, targets, strict=True)), chosen)
+    for row, asked, target, record in zip(logits, wants, targets, records, strict=True):
+        exact = log_softmax(row.astype(np.float64) / asked.temperature)
+        assert (record["token"], record["rank"]) == (target, 1 + (row > row[target]).sum())
+        assert record["logprob"] == pytest.approx(exact[target], abs=1e-5)
+        assert record["entropy"] == pytest.approx(-(np.exp(exact) * exact).sum(), abs=2e-5)
+        assert record["top_ids"].tolist() == np.argsort(-row, kind="stable")[: asked.top].tolist()
+        assert record["top_logprobs"] == pytest.approx(exact[record["top_ids"]], abs=1e-5)
+        assert record["chosen"] == pytest.approx(exact[chosen[: asked.chosen]], abs=1e-5)
+        if asked.full:
+            np.testing.assert_allclose(record["full"], row if asked.full == Full.LOGITS else exact, atol=1e-5)
+
+
+def test_ties_go_to_the_lower_id_and_share_a_rank(answer):
+    logits = np.random.default_rng(1).integers(-3, 1, (3, 4200)).astype(np.float32)
+    logits[:, ::7] *= -0.0
+    whole, few, greedy = answer(logits, [(Wants(4200), 9), (Wants(40), 4199), (Wants(), Draw(), 0)])
+    assert whole["top_ids"].tolist() == np.argsort(-logits[0], kind="stable").tolist()
+    assert few["top_ids"].tolist() == np.argsort(-logits[1], kind="stable")[:40].tolist()
+    assert few["rank"] == 1 + (logits[1] > logits[1, 4199]).sum()
+    assert (greedy["token"], greedy["rank"]) == (logits[2].argmax(), 1)
+
+
+def test_a_token_has_the_same_bits_in_every_field(answer):
+    logits = random_logits(1, 3000)
+    best = int(logits.argmax())
+    wants = Wants(3, chosen=1, full=Full.LOGPROBS)
+    scored, drawn = answer(logits.repeat(2, 0), [(wants, best), (wants, Draw(3.0, stream=5), 0)], [best])
+    assert scored["logprob"] == scored["top_logprobs"][0] == scored["chosen"][0] == scored["full"][best]
+    assert drawn["logprob"] == scored["full"][drawn["token"]]
+    assert drawn["rank"] == 1 + (scored["full"] > drawn["logprob"]).sum()
+
+
+@pytest.mark.parametrize("spoiler", [np.nan, np.inf, "all"])
+def test_a_row_without_a_distribution_says_so_and_spares_its_neighbours(answer, spoiler):
+    logits = random_logits(3, 700)
+    logits[:2, slice(None) if spoiler == "all" else 650] = -np.inf if spoiler == "all" else spoiler
+    logits[2, 5:] = -np.inf
+    wants = Wants(3, processed_top=2)
+    drawn, scored, sound = answer(logits, [(wants, Draw(1.0, 5, 0.5), 0), (Wants(3), 1), (Wants(7), 600)])
+    assert np.isnan(drawn["logprob"]) and np.isnan(scored["logprob"]) and 0 <= drawn["token"] < 700
+    assert sound["logprob"] == -np.inf and sound["top_ids"][5:].tolist() == [5, 6]
+    assert sound["entropy"] == pytest.approx(stats.entropy(np.exp(log_softmax(logits[2, :5].astype(float)))), abs=1e-5)
+
+
+DRAWS = [Draw(0.6), Draw(1.0, top_k=7), Draw(1.3, top_p=0.8), Draw(2.0, 40, 0.6), Draw(1.0, 1), Draw(1.0, top_p=0.0)]
+
+
+@pytest.mark.parametrize("vocab", [97, 5003])
+def test_processed_values_match_transformers_and_raw_ones_do_not_move(answer, vocab):
+    logits, top = random_logits(len(DRAWS), vocab, seed=2), min(vocab, 600)
+    records = answer(logits, [(Wants(3, processed_top=top), draw, 4) for draw in DRAWS])
+    for row, draw, record in zip(logits, DRAWS, records, strict=True):
+        expected, processed = processed_reference(row, draw), record["processed"]
+        np.testing.assert_allclose(processed["top_logprobs"], -np.sort(-expected)[:top], atol=2e-5)
+        assert processed["token"] == record["token"]
+        assert processed["logprob"] == pytest.approx(expected[record["token"]], abs=2e-5)
+        raw = log_softmax(row.astype(np.float64))
+        assert record["logprob"] == pytest.approx(raw[record["token"]], abs=1e-5)
+        assert record["top_logprobs"] == pytest.approx(-np.sort(-raw)[:3], abs=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1e-40])
+def test_a_vanishing_temperature_is_greedy(answer, temperature):
+    logits = random_logits(1, 300)
+    (record,) = answer(logits, [(Wants(processed_top=3), Draw(temperature, 5, 0.9), 0)])
+    assert record["token"] == logits.argmax() and record["logprob"] < 0
+    assert record["processed"]["top_logprobs"].tolist() == [0, -np.inf, -np.inf]
+
+
+@pytest.mark.parametrize("varied", ["position", "seed", "sample"])
+@pytest.mark.parametrize("draw", [Draw(4.0), Draw(5.0, 9, 0.85)])
+def test_draws_follow_the_processed_distribution(answer, draw, varied):
+    logits, count = random_logits(1, 12, seed=3), 700
+    streams = {"position": lambda i: (0, 0), "seed": lambda i: (i, 0), "sample": lambda i: (0, i)}[varied]
+    questions = [
+        (Wants(), draw._replace(stream=random_stream(*streams(i))), i * (varied == "position")) for i in range(count)
+    ]
+    seen = np.bincount([record["token"] for record in answer(logits.repeat(count, 0), questions)], minlength=12)
+    expected = np.exp(processed_reference(logits[0], draw)) * count
+    assert not seen[expected == 0].any()
+    assert stats.chisquare(seen[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+def test_kernels_draw_the_same_tokens_as_numpy(answer):
+    logits = random_logits(48, 4099, seed=4)
+    questions = [(Wants(), DRAWS[i % 4]._replace(stream=random_stream(i, 0)), 70000 + i) for i in range(48)]
+    tokens = [record["token"] for record in answer(logits, questions)]
+    assert tokens == [record["token"] for record in answer(logits[::-1], questions[::-1], through=None)][::-1]
+    assert tokens != logits.argmax(axis=1).tolist()

@@ -1,0 +1,178 @@
+"""The scheduler and its caches, on a fake executor."""
+
+import queue
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+
+from logitrt.plugins.records import Draw, Full, Wants
+from logitrt.runtime.executor import Limits
+from logitrt.runtime.loop import StepLoop
+from logitrt.runtime.messages import Request, Scoring
+from logitrt.runtime.record_store import STORED_TOP
+from logitrt.runtime.scheduler import Scheduler
+from support.fake_executor import POISON, VOCAB, FakeExecutor, check_invariants, expected_draws, expected_prompt_records
+
+
+class Harness:
+    def __init__(self, *, batch=8, budget=64, pool=4000, depth=2, reuse=True):
+        limits = Limits(batch, budget, 64, pool)
+        self.executor, self.scheduler = FakeExecutor(limits, depth), Scheduler(limits, VOCAB, reuse=reuse)
+        self.loop = StepLoop(self.executor, self.scheduler, queue.SimpleQueue(), self._receive)
+        self.requests, self.prompts, self.draws, self.finishes = [], {}, defaultdict(list), {}
+
+    def _receive(self, report):
+        self.stats = report.stats
+        for done in report.prompts:
+            assert done.id not in self.prompts and done.id not in self.finishes
+            self.prompts[done.id] = done
+        for request_id, record in zip(report.drawn_ids, report.drawn_records, strict=True):
+            assert request_id in self.prompts and request_id not in self.finishes
+            self.draws[request_id].append(record)
+        for finish in report.finished:
+            assert self.finishes.setdefault(finish.id, finish) is finish
+        check_invariants(self.scheduler)
+
+    def add(self, prompt, **fields):
+        self.requests.append(request := Request(len(self.requests), np.array(prompt, np.int32), **fields))
+        self.scheduler.add(request)
+        return request
+
+    def drain(self):
+        """Runs to the end, checks every answer, and returns the positions computed since the start."""
+        for _ in range(5000):
+            self.loop.advance()
+            if self.scheduler.idle:
+                break
+        assert len(self.finishes) == len(self.requests) and self.stats["kv_tokens_used"] == 0
+        for request in self.requests:
+            self._check(request, self.finishes[request.id], self.draws[request.id])
+        return self.stats["computed_tokens"]
+
+    def _check(self, request, finish, draws):
+        assert finish.reason != "error" or "injected" in finish.error or POISON in request.prompt, finish.error
+        expected = expected_draws(request)
+        assert draws == expected[: len(draws)]
+        if finish.reason in ("stop", "length"):
+            assert len(draws) == len(expected) and request.id in self.prompts
+            stopped = bool(draws) and np.frombuffer(draws[-1], np.int32)[0] in request.stop_ids
+            assert finish.reason == ("stop" if stopped else "length")
+            assert POISON not in request.prompt or not request.max_tokens
+        if request.scoring and request.id in self.prompts:
+            np.testing.assert_array_equal(self.prompts[request.id].records, expected_prompt_records(request))
+
+
+def add_random_request(harness, rng, longest):
+    """Prompts grow from earlier prompts and outputs, over few tokens, so that they share and branch everywhere."""
+    stem = []
+    if harness.requests and rng.random() < 0.8:
+        parent = harness.requests[rng.integers(len(harness.requests))]
+        stem = [*parent.prompt, *(np.frombuffer(record, np.int32)[0] for record in harness.draws[parent.id])]
+        stem = stem[: rng.integers(len(stem) + 3)]
+    tail = rng.integers(0, 3, rng.choice([0, 1, 3, 12])).tolist() + [POISON] * (rng.random() < 0.02)
+    prompt = (stem + tail)[:longest] or [0]
+    scoring = None
+    if rng.random() < 0.6:
+        first, chosen = int(rng.choice([1, rng.integers(1, len(prompt) + 1)])), int(rng.choice([0, 0, 0, 2]))
+        unusual = [{}, {}, {}, {"temperature": 0.5}, {"full": Full.LOGITS}][rng.integers(5)]
+        shape = (chosen,) if rng.random() < 0.5 else (len(prompt) - first, chosen)
+        wants = Wants(top=int(rng.choice([0, 1, 5, STORED_TOP + 1])), chosen=chosen, **unusual)
+        scoring = Scoring(first, wants, rng.integers(0, VOCAB, shape, np.int32) if chosen else None)
+    harness.add(
+        prompt,
+        max_tokens=min(int(rng.choice([0, 1, 4, 20])), longest - len(prompt) + 1),
+        stop_ids=frozenset(rng.integers(0, VOCAB, rng.integers(3)).tolist()),
+        draw=Draw(float(rng.integers(2)), stream=int(rng.integers(3))),
+        wants=Wants(top=int(rng.integers(3)), processed_top=int(rng.integers(-1, 2))),
+        first_wants=Wants(top=4) if rng.random() < 0.3 else None,
+        scoring=scoring,
+    )
+
+
+def test_random_traffic_gives_exact_answers_and_leaks_nothing():
+    seen = Counter()
+    for seed in range(120):
+        rng = np.random.default_rng(seed)
+        pool = int(rng.choice([9, 30, 60, 500]))
+        batch, budget = int(rng.choice([1, 3, 8])), int(rng.choice([1, 4, 11, 64]))
+        harness = Harness(batch=batch, budget=budget, pool=pool, depth=1 + seed % 2, reuse=seed % 5 > 0)
+        for _ in range(25):
+            for _ in range(rng.choice([0, 1, 4])):
+                add_random_request(harness, rng, min(pool, 40))
+            if harness.requests and rng.random() < 0.3:
+                harness.scheduler.cancel(int(rng.integers(max(0, len(harness.requests) - 8), len(harness.requests))))
+            harness.executor.fail_next |= rng.random() < 0.004
+            for _ in range(rng.integers(4)):
+                harness.loop.advance()
+        harness.drain()
+        seen.update(finish.reason for finish in harness.finishes.values())
+        seen.update({name: harness.stats[name] for name in ("preemptions", "cached_tokens")})
+    assert all(seen[name] > 50 for name in ("stop", "length", "cancelled", "error", "preemptions", "cached_tokens"))
+
+
+@pytest.mark.parametrize("budget", [7, 64])
+@pytest.mark.parametrize("scoring", [None, Scoring(1, Wants(top=2))])
+def test_one_cold_batch_computes_shared_tokens_once(budget, scoring):
+    harness = Harness(budget=budget)
+    for own in range(6):
+        harness.add([7] * 30 + [own] * 4, max_tokens=1, scoring=scoring)
+    assert harness.drain() == 30 + 6 * 4 + (5 if scoring else 0)  # a branch recomputes the position before it
+    assert [harness.prompts[i].cached_tokens for i in range(6)] == [0] + [29 if scoring else 30] * 5
+
+
+def test_stored_logprobs_serve_only_those_who_want_no_more():
+    harness, costs = Harness(budget=8), []
+    for top in (1, 1, 0, 5, 3, STORED_TOP + 1, STORED_TOP + 1, STORED_TOP):
+        harness.add(range(20), max_tokens=1, scoring=Scoring(1, Wants(top=top)))
+        costs.append(harness.drain() - sum(costs))
+    assert costs == [20, 1, 1, 20, 1, 20, 20, 1]
+
+
+def test_a_promise_is_kept_after_its_maker_is_cancelled():
+    harness = Harness(batch=2)
+    maker = harness.add(range(20), max_tokens=5, scoring=Scoring(1, Wants(top=2)))
+    harness.loop.advance()
+    borrower = harness.add(range(20), max_tokens=1, scoring=Scoring(1, Wants(top=2)))
+    harness.scheduler.cancel(maker.id)
+    assert harness.drain() == 21
+    assert (harness.finishes[maker.id].reason, harness.finishes[borrower.id].reason) == ("cancelled", "length")
+
+
+def test_generated_tokens_are_reused_by_the_next_turn():
+    harness = Harness(depth=1)
+    first = harness.add([1, 2, 3], max_tokens=10)
+    harness.drain()
+    drawn = [np.frombuffer(record, np.int32)[0] for record in harness.draws[first.id]]
+    harness.add([1, 2, 3, *drawn, 4], max_tokens=1)
+    assert harness.drain() == 12 + 2
+
+
+def test_eviction_takes_tails_before_the_prefix_that_they_share():
+    harness = Harness(batch=1, pool=40)
+    for own in range(10):
+        harness.add([7] * 30 + [own] * 8, max_tokens=1)
+    assert harness.drain() == 30 + 10 * 8
+
+
+def test_without_reuse_nothing_is_shared():
+    harness = Harness(reuse=False)
+    for _ in range(3):
+        harness.add(range(10), max_tokens=1)
+    assert harness.drain() == 30
+
+
+def test_the_next_step_is_launched_before_the_last_is_read():
+    harness = Harness(depth=2)
+    harness.add([1], max_tokens=5)
+    assert harness.drain() == 5  # and none beyond max_tokens
+    assert harness.executor.largest_backlog == 2
+
+
+def test_a_failed_step_fails_what_ran_and_withdraws_its_tokens():
+    harness = Harness(batch=1)
+    doomed, later = harness.add(range(10), max_tokens=3), harness.add(range(10), max_tokens=3)
+    harness.executor.fail_next = True
+    harness.drain()
+    assert "injected" in harness.finishes[doomed.id].error
+    assert (harness.finishes[later.id].reason, harness.prompts[later.id].cached_tokens) == ("length", 0)

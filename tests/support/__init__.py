@@ -1,0 +1,1 @@
+"""Fixtures' building blocks: tiny checkpoints, references, and stand-ins for a GPU."""

@@ -1,0 +1,146 @@
+"""Tiny random checkpoints and tokenizers, saved by transformers."""
+
+import json
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+SMOL, GPT2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-70m"
+TOLERANCE = {PYTHIA: 1e-2}
+VOCAB = 411  # odd, and wider than the tokenizers
+POSITIONS = 320
+TEXT = (
+    "The capital of France is Paris, and the capital of Italy is Rome. I saw some thing, or something, in the rain. "
+    "A river runs through the old town, past the market and under seven bridges. Is water wet? Yes or no? "
+)
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+_SHARED = {"vocab_size": VOCAB, "max_position_embeddings": POSITIONS, "bos_token_id": 1, "eos_token_id": 2}
+_SIZES = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3, "num_attention_heads": 4}
+_TRAINED = {"original_max_position_embeddings": 40, "rope_theta": 500.0}
+
+
+def _llama(**settings):
+    return {"model_type": "llama", **_SHARED, **_SIZES, "num_key_value_heads": 2, **settings}
+
+
+def _gpt2(**settings):
+    return {"model_type": "gpt2", **_SHARED, "n_embd": 48, "n_layer": 3, "n_head": 3, **settings}
+
+
+def _neox(**settings):
+    return {"model_type": "gpt_neox", **_SHARED, **_SIZES, "hidden_size": 64, **settings}
+
+
+CONFIGS = {
+    "llama": _llama(head_dim=16),
+    "llama-biased-tied": _llama(
+        attention_bias=True, mlp_bias=True, tie_word_embeddings=True, num_key_value_heads=1, rms_norm_eps=0.3
+    ),
+    "llama-linear": _llama(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}),
+    "llama-llama3": _llama(
+        rope_parameters={
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            **_TRAINED,
+        }
+    ),
+    "llama-yarn": _llama(rope_parameters={"rope_type": "yarn", "factor": 8.0, **_TRAINED}),
+    "llama-yarn-tuned": _llama(
+        hidden_act="relu",
+        rope_parameters={
+            "rope_type": "yarn", "factor": 8.0, "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False,
+            "mscale": 2.0, "mscale_all_dim": 0.5, **_TRAINED,
+        },
+    ),
+    "llama-one-layer": _llama(
+        num_hidden_layers=1, rope_parameters={"rope_type": "yarn", "factor": 8.0, "attention_factor": 0.7, **_TRAINED}
+    ),
+    "gpt2": _gpt2(),
+    "gpt2-depth-scaled": _gpt2(
+        scale_attn_by_inverse_layer_idx=True, n_inner=72, tie_word_embeddings=False, activation_function="quick_gelu"
+    ),
+    "gpt2-unscaled": _gpt2(scale_attn_weights=False, layer_norm_epsilon=0.3, reorder_and_upcast_attn=True),
+    "neox": _neox(),
+    "neox-serial": _neox(
+        use_parallel_residual=False, attention_bias=False, rotary_pct=0.5, rotary_emb_base=200, hidden_act="gelu_fast"
+    ),
+}
+
+
+def _wrap(backend):
+    import transformers
+
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def byte_level_tokenizer():
+    """Like GPT-2's: adds no BOS."""
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, special_tokens=["<unk>", "<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator([TEXT], trainer)
+    return _wrap(backend)
+
+
+def sentencepiece_tokenizer():
+    """Like Llama 2's: marks spaces with U+2581, falls back to bytes and adds BOS."""
+    trained = tokenizers.Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=144, show_progress=False))
+    learned = json.loads(trained.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, list(map(tuple, learned["merges"])), byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.add_special_tokens(pieces[:3])
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return _wrap(backend)
+
+
+def random_model(config, seed=0):
+    """Norms and biases are random too, and weights large enough that a wrong scale shows."""
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_norm_scale = parameter.ndim == 1 and name.endswith("weight")
+            parameter.normal_(float(is_norm_scale), 0.2)
+    return model
+
+
+def save_checkpoint(folder, config, *, tokenizer=byte_level_tokenizer, dtype="float32", seed=0, **saving):
+    import torch
+
+    random_model(config, seed).to(getattr(torch, dtype)).save_pretrained(folder, **saving)
+    if tokenizer:
+        tokenizer().save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, remove=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in remove}))
+
+
+def edit_weights(folder, change):
+    from safetensors.numpy import load_file, save_file
+
+    weights = {name: array.copy() for name, array in load_file(folder / "model.safetensors").items()}
+    change(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -1,0 +1,112 @@
+"""An executor whose "model" is a hash of the tokens before, read through the slot table, and an invariant checker.
+
+A wrong, stale or missing slot anywhere changes the hash, so results can be compared exactly with `expected_*`.
+"""
+
+from collections import deque
+
+import numpy as np
+
+from logitrt.plugins.batch import NO_WRITE
+from logitrt.plugins.head import answer_rows
+from logitrt.plugins.records import TOKEN, head_row, record_bounds
+
+VOCAB = 24
+POISON = VOCAB - 1  # everything after this token is NaN
+
+
+def logits_after(tokens):
+    logits = np.random.default_rng([len(tokens), *tokens]).standard_normal(VOCAB).astype(np.float32)
+    logits[POISON] = -30
+    return logits * np.nan if POISON in tokens else logits
+
+
+class FakeExecutor:
+    def __init__(self, limits, depth):
+        self.limits, self.depth = limits, depth
+        self.table = np.full((limits.max_batch_size, limits.max_seq_len), -1)
+        self.pool = [None] * limits.kv_tokens  # each slot holds the whole prefix that its K/V were computed from
+        self.last_tokens = np.full(limits.max_batch_size, -1, np.int32)
+        self.queue = deque()
+        self.fail_next = False
+        self.largest_backlog = 0
+
+    def launch(self, step):
+        assert 0 < len(step.batch.tokens) <= self.limits.max_num_tokens
+        assert len(step.batch.counts) <= self.limits.max_batch_size
+        self.queue.append(step)
+        self.largest_backlog = max(self.largest_backlog, len(self.queue))
+
+        def collect():
+            assert self.queue.popleft() is step
+            if self.fail_next:
+                self.fail_next, self.pool = False, [None] * len(self.pool)
+                self.queue.clear()
+                raise OSError("injected")
+            return self._run(step)
+
+        return collect
+
+    def _run(self, step):
+        self.table.ravel()[step.batch.table_edits[:, 0]] = step.batch.table_edits[:, 1]
+        prefixes, written = [], set()
+        for token, row, position, slot in step.batch.tokens.tolist():
+            before = self.pool[self.table[row, position - 1]] if position else ()
+            prefix = (*before, token if token >= 0 else int(self.last_tokens[row]))
+            if slot != NO_WRITE:
+                assert slot == self.table[row, position] and slot not in written
+                written.add(slot)
+                self.pool[slot] = prefix
+            prefixes.append(prefix)
+        for (_, row, position, _), prefix in zip(step.batch.tokens.tolist(), prefixes, strict=True):
+            assert [self.pool[slot] for slot in self.table[row, : position + 1]] == [
+                prefix[: length + 1] for length in range(position + 1)
+            ]
+        logits = np.array([logits_after(prefixes[source]) for source in step.head_rows["source"]], np.float32)
+        return answer_rows(logits.reshape(-1, VOCAB), step.head_rows, step.chosen_ids, self.last_tokens)
+
+
+def _answer(tokens, row, chosen=()):
+    return answer_rows(logits_after(tokens)[None], row, np.array(chosen, np.int32), np.zeros(1, np.int32))
+
+
+def expected_draws(request):
+    tokens, records = request.prompt.tolist(), []
+    while len(records) < request.max_tokens and not (records and tokens[-1] in request.stop_ids):
+        row = head_row((not records and request.first_wants) or request.wants, request.draw, row=0)
+        row["position"] = len(tokens) - 1
+        record = _answer(tokens, row)
+        tokens.append(int(record[TOKEN]))
+        records.append(record.tobytes())
+    return records
+
+
+def expected_prompt_records(request):
+    scoring, tokens, records = request.scoring, request.prompt.tolist(), []
+    row = head_row(scoring.wants)
+    for index in range(scoring.first, len(tokens)):
+        row["target"] = tokens[index]
+        ids = () if scoring.chosen_ids is None else scoring.chosen_ids
+        records.append(_answer(tokens[:index], row, ids[index - scoring.first] if np.ndim(ids) == 2 else ids))
+    return np.array(records, np.int32).reshape(-1, record_bounds(row, VOCAB)[-1])
+
+
+def check_invariants(scheduler):
+    """Every slot is free, in the tree or private to one sequence, and the counts and holds agree."""
+    tree, running = scheduler.tree, list(scheduler._running.values())
+    owned, idle, nodes = tree._free[: tree._num_free].tolist(), [], list(tree.root.children.values())
+    for node in nodes:
+        nodes += node.children.values()
+        assert len(node.tokens) == len(node.slots) > 0 and node.parent.children[node.tokens[0]] is node
+        assert node.holders == sum(s.node is node for s in running) + sum(c.holders for c in node.children.values())
+        owned += node.slots.tolist()
+        idle += [node] * (not node.holders)
+    for sequence in running:
+        shared = sequence.placed if scheduler._reuse else 0
+        owned += scheduler.table[sequence.row, shared : scheduler._placed[sequence.row]].tolist()
+    assert sorted(owned) == list(range(tree.size))
+    order = {node: at for at, node in enumerate(tree._idle)}
+    assert set(idle) == set(order) and tree._num_idle == sum(len(node.slots) for node in idle)
+    assert all(order[child] < order[node] for node in idle for child in node.children.values())
+    assert sorted([*scheduler._free_rows, *(s.row for s in running)]) == list(range(len(scheduler.table)))
+    assert running or not scheduler._may_stop.any()
