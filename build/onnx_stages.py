@@ -1,16 +1,13 @@
-"""Lowers dense stages to ONNX: one graph per kind of stage for TensorRT, one graph of them all for ONNX Runtime."""
+"""Lowers dense stages to ONNX."""
 
-import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from logitrt.build.spec import ModelSpec
-from logitrt.build.stages import Stage, body_stages, define, stored_name, weight_dtype
-from logitrt.build.tensor_file import StoredTensor
+from logitrt.build.stages import Stage, define, stored_name, weight_dtype
 from logitrt.plugins.arrays import DTYPES
 from logitrt.plugins.logprobs import NORMALISER_WORDS, padded_vocab, record_capacity
 from logitrt.plugins.records import HEAD_ROW
@@ -18,18 +15,15 @@ from logitrt.plugins.tensorrt_plugin import PLUGIN_NAME, PLUGIN_VERSION
 
 ROWS = "rows"
 _OPSET, _IR_VERSION = 20, 10
-_FLOAT, _INT = ir.DataType.FLOAT, ir.DataType.INT32
+FLOAT, INT = ir.DataType.FLOAT, ir.DataType.INT32
 
 
-class _Nodes:
-    """Collects nodes. Names come from `numbers`, which nested graphs share because ONNX wants them distinct."""
-
-    def __init__(self, numbers: Iterator[int]) -> None:
+class Nodes:
+    def __init__(self) -> None:
         self.nodes: list[ir.Node] = []
-        self._numbers = numbers
 
     def emit_many(self, kind: str, inputs: Sequence[ir.Value], count: int, **attributes: Any) -> Sequence[ir.Value]:
-        name = f"{kind}_{next(self._numbers)}"
+        name = f"{kind}_{len(self.nodes)}"
         outputs = [ir.Value(name=f"{name}.{i}") for i in range(count)]
         self.nodes.append(ir.node(kind, inputs, attributes, outputs=outputs, name=name))
         return outputs
@@ -41,20 +35,20 @@ class _Nodes:
         return self.emit("Constant", value=ir.tensor(np.array(value, dtype)))
 
 
-class _Lowering(_Nodes):
+class Lowering(Nodes):
     """`stages.Operations`. `source` gives the value for the name of an input or a weight."""
 
-    def __init__(self, spec: ModelSpec, dtype: str, source: Callable[[str], ir.Value], numbers: Iterator[int]) -> None:
-        super().__init__(numbers)
+    def __init__(self, spec: ModelSpec, dtype: str, source: Callable[[str], ir.Value]) -> None:
+        super().__init__()
         self._spec, self._source = spec, source
         self._dtype = ir.DataType.from_numpy(DTYPES[dtype])
         self._stored = spec.weight_shapes()
 
     def _widen(self, x: ir.Value) -> ir.Value:
-        return x if self._dtype == _FLOAT else self.emit("Cast", x, to=_FLOAT)
+        return x if self._dtype == FLOAT else self.emit("Cast", x, to=FLOAT)
 
     def _narrow(self, x: ir.Value) -> ir.Value:
-        return x if self._dtype == _FLOAT else self.emit("Cast", x, to=self._dtype)
+        return x if self._dtype == FLOAT else self.emit("Cast", x, to=self._dtype)
 
     def input(self, name: str) -> ir.Value:
         return self._source(name)
@@ -106,7 +100,7 @@ class _Lowering(_Nodes):
         return self._widen(self.linear(hidden, "head"))
 
 
-def _serialize(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], nodes: _Nodes, **more: Any) -> bytes:
+def serialize(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], nodes: Nodes, **more: Any) -> bytes:
     graph = ir.Graph(inputs, outputs, nodes=nodes.nodes, opset_imports={"": _OPSET}, name="logitrt", **more)
     return ir.to_proto(ir.Model(graph, ir_version=_IR_VERSION)).SerializeToString()
 
@@ -143,63 +137,14 @@ def stage_graph(stage: Stage, spec: ModelSpec, dtype: str, *, with_plugin: bool 
         inputs.append(typed(ir.Value(), name))
         return inputs[-1]
 
-    lowering = _Lowering(spec, dtype, source, itertools.count())
+    lowering = Lowering(spec, dtype, source)
     outputs = [typed(value, name) for name, value in define(stage, spec, lowering).items()]
     if with_plugin:
         capacity = [record_capacity(spec.vocab_size)]
-        inputs.append(declare(ir.Value(), "head_rows", _INT, [ROWS, HEAD_ROW.itemsize // 4]))
-        inputs.append(declare(ir.Value(), "chosen_ids", _INT, capacity))
+        inputs.append(declare(ir.Value(), "head_rows", INT, [ROWS, HEAD_ROW.itemsize // 4]))
+        inputs.append(declare(ir.Value(), "chosen_ids", INT, capacity))
         identity = {"plugin_version": PLUGIN_VERSION, "plugin_namespace": "", "vocab_size": spec.vocab_size}
         records, normalisers = lowering.emit_many(PLUGIN_NAME, [*outputs, *inputs[-2:]], 2, **identity)
-        outputs.append(declare(records, "records", _INT, capacity))
-        outputs.append(declare(normalisers, "normalisers", _FLOAT, [ROWS, NORMALISER_WORDS]))
-    return _serialize(inputs, outputs, lowering)
-
-
-def switch_graph(spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> bytes:
-    """Every stage in fp32, chosen by the input `index`; the head comes after the body.
-
-    One session means one thread pool, where a session per stage would leave a pool spinning after each. The weights
-    are constants, read from their file, because ONNX Runtime packs only those for its fast products.
-    Inputs: index, x (the residual, or the head's hidden states), attended. Outputs: the stage's first and its second.
-    """
-    numbers = itertools.count()
-    index = ir.val("index", ir.DataType.INT64, [])
-    x = ir.val("x", _FLOAT, [ROWS, spec.hidden_size])
-    attended = ir.val("attended", _FLOAT, ["attended_rows", spec.attended_size])
-    stages = [*body_stages(spec), Stage.HEAD]
-    outer, initializers = _Nodes(numbers), []
-
-    def constant(name: str) -> ir.Value:
-        tensor = weights[name]
-        element, shape = ir.DataType.from_numpy(tensor.dtype), ir.Shape(tensor.shape)
-        data = ir.ExternalTensor(
-            tensor.path.resolve().name, tensor.offset, tensor.nbytes, element, shape=shape, name=name
-        )
-        initializers.append(ir.val(name, element, shape, const_value=data))
-        # Cast in the outer graph: folded inside a branch, the unpacked copy would stay in memory.
-        return initializers[-1] if element == _FLOAT else outer.emit("Cast", initializers[-1], to=_FLOAT)
-
-    def lower(at: int) -> tuple[_Nodes, Sequence[ir.Value]]:
-        flowing = {"residual": x, "hidden": x, "attended": attended}
-        lowering = _Lowering(spec, "float32", lambda n: flowing.get(n) or constant(stored_name(n, at, spec)), numbers)
-        outputs = list(define(stages[at], spec, lowering).values())
-        return lowering, outputs if len(outputs) == 2 else [*outputs, lowering.constant([[0]])]
-
-    def choose(nodes: _Nodes, low: int, high: int) -> Sequence[ir.Value]:
-        middle = math.ceil((low + high) / 2)
-        below = nodes.emit("Less", index, nodes.constant(middle, np.int64))
-        return nodes.emit_many("If", [below], 2, then_branch=branch(low, middle), else_branch=branch(middle, high))
-
-    def branch(low: int, high: int) -> ir.Graph:
-        nodes = _Nodes(numbers)
-        nodes, outputs = lower(low) if high - low == 1 else (nodes, choose(nodes, low, high))
-        return ir.Graph([], as_floats(outputs), nodes=nodes.nodes, name=f"stages_{low}_to_{high}")
-
-    def as_floats(values: Sequence[ir.Value]) -> Sequence[ir.Value]:
-        for value in values:
-            value.type = ir.TensorType(_FLOAT)
-        return values
-
-    outputs = as_floats(choose(outer, 0, len(stages)))
-    return _serialize([index, x, attended], outputs, outer, initializers=initializers)
+        outputs.append(declare(records, "records", INT, capacity))
+        outputs.append(declare(normalisers, "normalisers", FLOAT, [ROWS, NORMALISER_WORDS]))
+    return serialize(inputs, outputs, lowering)

@@ -1,22 +1,23 @@
-"""Paged attention in NumPy: RoPE, the K/V write and causal attention with grouped heads.
+"""Paged attention on the host: RoPE, the K/V write and causal attention with grouped heads.
 
-Every matrix product has one fixed shape, keys are tiled at absolute positions and tiles are summed in order. So a
-token's bits do not depend on its neighbours or on chunking. The products are also too small for BLAS to thread, which
-keeps its threads from fighting ONNX Runtime's.
+Keys are tiled at absolute positions and the tiles are summed in order, so masked keys at the end of a block change
+nothing, and neighbours and chunking reach a token's result only through the rounding of `mix`'s matrix products.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from logitrt.plugins.arrays import Array, round_up
 from logitrt.plugins.batch import POSITION, ROW, SLOT, Batch
 
-TILE_ROWS = 8
 TILE_KEYS = 64
-_BLOCK_TOKENS = 32  # queries that share one gather of K/V
-_GROUP_FLOATS = 2**18  # blocks are batched until their K/V and scores would leave the processor's cache
+_BLOCK_ROWS = 192  # queries that share one gather of K/V
+_GROUP_FLOATS = 2**20  # blocks are batched until their K/V and scores would leave the processor's cache
+_PADDING_FLOATS = 2**17  # padding that costs less than another call
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,47 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
-class _Group:
-    """Blocks of queries with equal numbers of tokens and of key tiles."""
+class Blocks:
+    """Runs of one sequence's queries each, with equal numbers of rows and of key tiles."""
 
-    tokens: Array  # [blocks, tokens]
-    slots: Array  # [blocks, key tiles, TILE_KEYS]
-    hidden: Array  # [blocks, 1, tokens * group, last keys]: the mask, from the first key that any query cannot see
+    rows: Array  # int32 [kv_heads, blocks, rows]: indices into the step's [tokens * heads]
+    cells: Array  # int32 [kv_heads, blocks, keys]: indices into the pool as [slots * 2 * kv_heads]
+    mask: Array  # float32 [blocks, rows, keys]: 0 or minus infinity
+
+
+Mix: TypeAlias = Callable[[Array, Array, Array, Blocks], Array]
+
+
+def mix(queries: Array, keys: Array, values: Array, blocks: Blocks) -> Array:
+    """Each key tile's share of the result: [kv_heads, blocks, tiles, rows, head_dim]."""
+    keys, values = keys[blocks.cells], values[blocks.cells]
+    scores = np.where(blocks.mask < 0, -np.inf, queries[blocks.rows] @ keys.swapaxes(2, 3))
+    weights = np.exp(scores - scores.max(axis=3, keepdims=True))
+    weights /= weights.sum(axis=3, keepdims=True)
+    tiled = weights.reshape(*weights.shape[:3], -1, TILE_KEYS).swapaxes(2, 3)
+    return tiled @ values.reshape(*values.shape[:2], -1, TILE_KEYS, values.shape[3])
+
+
+def _in_groups(blocks: list[tuple[int, int]], floats_per_key: int) -> list[tuple[int, list[int]]]:
+    """From (keys, first token) for each block to (keys, first tokens) for each group, padded to its longest."""
+    groups: list[tuple[int, list[int]]] = []
+    padding = 0
+    for keys, start in sorted(blocks, reverse=True):
+        longest, starts = groups[-1] if groups else (0, [])
+        padding += (longest - keys) * floats_per_key
+        if starts and padding <= _PADDING_FLOATS and (len(starts) + 1) * longest * floats_per_key <= _GROUP_FLOATS:
+            starts.append(start)
+        else:
+            groups.append((keys, [start]))
+            padding = 0
+    return groups
 
 
 class Attention:
-    """One step's attention: planned once, then called for each layer."""
+    """One step's attention: planned once, then called for each layer. A back end may supply a faster `mix`."""
 
-    def __init__(self, shape: AttentionShape, batch: Batch, table: Array) -> None:
-        self._shape = shape
+    def __init__(self, shape: AttentionShape, batch: Batch, table: Array, fast_mix: Mix = mix) -> None:
+        self._shape, self._mix = shape, fast_mix
         positions, slots = batch.tokens[:, POSITION], batch.tokens[:, SLOT]
         self._written = slice(None) if slots.min() >= 0 else np.flatnonzero(slots >= 0)
         self._slots = slots[self._written]
@@ -53,21 +82,29 @@ class Attention:
         cos, sin = (f(angles) * np.float32(shape.rope_scale) for f in (np.cos, np.sin))
         self._cos, self._sin = cos[:, :, None], np.stack([-sin, sin], axis=2)
 
-        blocks = defaultdict(list)
+        by_size, most = defaultdict(list), max(1, _BLOCK_ROWS // shape.group)
         for first, count in zip(batch.first_tokens.tolist(), batch.counts.tolist(), strict=True):
-            for start in range(first, first + count, _BLOCK_TOKENS):
-                size = min(_BLOCK_TOKENS, first + count - start)
-                blocks[size, round_up(int(positions[start]) + size, TILE_KEYS)].append(start)
-        self._groups = []
-        for (size, keys), starts in blocks.items():
-            together = max(1, _GROUP_FLOATS // (keys * (2 * shape.kv_heads * shape.head_dim + size * shape.heads)))
-            for at in range(0, len(starts), together):
-                tokens = np.array(starts[at : at + together])[:, None] + np.arange(size)
-                own = positions[tokens]
-                # Keys past a block's end repeat its last one, and are masked.
-                group_slots = table[batch.tokens[tokens[:, :1], ROW], np.minimum(np.arange(keys), own[:, -1:])]
-                hidden = np.arange(own.min(), keys) > np.repeat(own, shape.group, axis=1)[:, None, :, None]
-                self._groups.append(_Group(tokens, group_slots.reshape(len(tokens), -1, TILE_KEYS), hidden))
+            for start in range(first, first + count, most):
+                size = min(most, first + count - start)
+                by_size[size].append((round_up(int(positions[start]) + size, TILE_KEYS), start))
+        self._groups = [
+            self._plan(batch, table, np.array(starts), size, keys)
+            for size, blocks in by_size.items()
+            for keys, starts in _in_groups(blocks, 2 * (shape.kv_heads * shape.head_dim + size * shape.heads))
+        ]
+
+    def _plan(self, batch: Batch, table: Array, starts: Array, size: int, keys: int) -> Blocks:
+        shape = self._shape
+        # A lone row is doubled: libraries round a vector product differently from a matrix product.
+        row = np.arange(max(2, size * shape.group)) % (size * shape.group)
+        tokens = starts[:, None] + row // shape.group
+        rows = tokens * shape.heads + row % shape.group + shape.group * np.arange(shape.kv_heads)[:, None, None]
+        positions = batch.tokens[tokens, POSITION]
+        # Keys past a block's end repeat its last one, and are masked.
+        slots = table[batch.tokens[starts, ROW][:, None], np.minimum(np.arange(keys), positions[:, -1:])]
+        mask = np.where(np.arange(keys) > positions[:, :, None], np.float32(-np.inf), np.float32(0))
+        cells = slots * (2 * shape.kv_heads) + np.arange(shape.kv_heads, dtype=np.int32)[:, None, None]
+        return Blocks(rows.astype(np.int32), cells, mask)
 
     @np.errstate(all="ignore")
     def __call__(self, qkv: Array, pool: Array, scale: float) -> Array:
@@ -77,35 +114,22 @@ class Attention:
         if pairs := len(shape.frequencies):
             halves = heads[:, : -shape.kv_heads, : 2 * pairs].reshape(count, -1, 2, pairs)
             np.add(halves * self._cos, halves[:, :, ::-1] * self._sin, out=halves)
-        kv = heads[self._written, shape.heads :].reshape(-1, *pool.shape[1:])
-        if not np.isfinite(kv[:, 1].sum()):
-            # A mask hides a NaN key but not a NaN value. Moving it to the key spoils only the tokens that may see it.
+        kv = heads[self._written, shape.heads :].reshape(-1, 2, shape.kv_heads, shape.head_dim)
+        queries = (heads[:, : shape.heads] * np.float32(scale)).reshape(-1, shape.head_dim)
+        attended = self._attend(self._mix, queries, kv, pool)
+        if np.isnan(attended.sum()):
+            # A NaN must spoil only the tokens that may see it. No mask hides a NaN value, so it moves to the key,
+            # and a `fast_mix` that adds its mask would not hide that either.
             broken = ~np.isfinite(kv[:, 1])
             kv[:, 0][broken], kv[:, 1][broken] = np.nan, 0
-        pool[self._slots] = kv
-        queries = (heads[:, : shape.heads] * np.float32(scale)).reshape(count, shape.kv_heads, shape.group, -1)
-        attended = np.empty_like(queries)
-        for group in self._groups:
-            attended[group.tokens] = _attend(queries[group.tokens], pool.take(group.slots, axis=0), group.hidden)
+            attended = self._attend(mix, queries, kv, pool)
         return attended.reshape(count, -1)
 
-
-def _attend(queries: Array, kv: Array, hidden: Array) -> Array:
-    """`queries` [blocks, tokens, kv_heads, group, dim] against `kv` [blocks, tiles, TILE_KEYS, 2, kv_heads, dim]."""
-    blocks, tokens, kv_heads, group, dim = queries.shape
-    tiles, rows = kv.shape[1], tokens * group
-    padded = np.zeros((blocks, kv_heads, round_up(rows, TILE_ROWS), dim), np.float32)
-    padded[:, :, :rows] = queries.swapaxes(1, 2).reshape(blocks, kv_heads, rows, dim)
-    keys, values = kv.transpose(3, 0, 4, 1, 2, 5)[:, :, :, None]  # each [blocks, kv_heads, 1, tiles, TILE_KEYS, dim]
-
-    scores = np.empty((*padded.shape[:3], tiles * TILE_KEYS), np.float32)
-    tiled = scores.reshape(blocks, kv_heads, -1, TILE_ROWS, tiles, TILE_KEYS).swapaxes(3, 4)
-    np.matmul(padded.reshape(blocks, kv_heads, -1, 1, TILE_ROWS, dim), keys.swapaxes(4, 5), out=tiled)
-    live = scores[:, :, :rows]
-    np.copyto(live[..., -hidden.shape[3] :], -np.inf, where=hidden)
-    live -= live.max(axis=3, keepdims=True)
-    np.exp(live, out=live)
-    # cumsum adds strictly in order, so masked tiles at the end add nothing, not even a different rounding.
-    sums = live.reshape(blocks, kv_heads, rows, tiles, TILE_KEYS).sum(axis=4).cumsum(axis=3)[..., -1:]
-    mixed = np.matmul(tiled, values).sum(axis=3).reshape(padded.shape)[:, :, :rows] / sums
-    return mixed.reshape(blocks, kv_heads, tokens, group, dim).swapaxes(1, 2)
+    def _attend(self, mixer: Mix, queries: Array, kv: Array, pool: Array) -> Array:
+        pool[self._slots] = kv
+        keys = pool.reshape(-1, self._shape.head_dim)
+        values = keys[self._shape.kv_heads :]  # shifted, so that one index finds a key and its value
+        attended = np.empty_like(queries)
+        for blocks in self._groups:
+            attended[blocks.rows] = np.add.reduce(mixer(queries, keys, values, blocks), axis=2)
+        return attended

@@ -25,8 +25,8 @@ def free_memory() -> int:
     return int(free)
 
 
-def thread_count() -> int:
-    """`OMP_NUM_THREADS` if it is set; otherwise the physical cores that we may run on."""
+def thread_count(most: int = 1024) -> int:
+    """`OMP_NUM_THREADS` if it is set; otherwise the physical cores that we may run on, up to `most`."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
         return int(asked)
     count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
@@ -34,4 +34,4 @@ def thread_count() -> int:
         count = min(count, len(os.sched_getaffinity(0)))
     if quota := _cgroup_numbers("cpu.max"):
         count = min(count, math.ceil(quota[0] / quota[1]))
-    return count
+    return min(count, most)

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime
 
+from logitrt.build.cpu_graphs import cpu_stage_graph, mix_graph
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.manifest import WEIGHTS
-from logitrt.build.onnx_stages import switch_graph
+from logitrt.build.stages import Stage, body_stages
 from logitrt.plugins.arrays import Array
-from logitrt.plugins.attention import Attention
+from logitrt.plugins.attention import Attention, Blocks
 from logitrt.plugins.batch import ID, POSITION, ROW
 from logitrt.plugins.head import answer_rows
 from logitrt.runtime.backends import host
@@ -21,17 +22,26 @@ HEAD_TILE_ROWS = 128
 DEFAULT_MAX_NUM_TOKENS = 1024
 # Main memory is shared with everything else on the machine, so the cache does not grow to fill it unless asked to.
 DEFAULT_KV_TOKENS = 32768
+_THREADS_IN_ALL_POOLS = 1024
 
 
-def open_session(engine: EngineFolder) -> onnxruntime.InferenceSession:
+def _open_sessions(engine: EngineFolder) -> list[onnxruntime.InferenceSession]:
+    """One for each stage of the body, then the head's, then attention's.
+
+    A single session that branches to each stage would need one thread pool only, but ONNX Runtime does not pack weights
+    for nested branches, and steps take a third longer. Its process-wide pool would break the user's other sessions.
+    """
+    stages = [*body_stages(engine.spec), Stage.HEAD]
+    graphs = [cpu_stage_graph(stage, index, engine.spec, engine.weights) for index, stage in enumerate(stages)]
     settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = host.thread_count()
+    settings.intra_op_num_threads = host.thread_count(most=max(1, _THREADS_IN_ALL_POOLS // len(graphs)))
+    settings.add_session_config_entry("session.force_spinning_stop", "1")  # or each pool would slow the next
+    # Either would keep a step's activations once for every session.
+    settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
     settings.log_severity_level = 3
-    settings.enable_mem_pattern = False  # it would keep a memory plan for every number of rows that it has seen
     folder = (engine.path / WEIGHTS).resolve().parent
     settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-    graph = switch_graph(engine.spec, engine.weights)
-    return onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
+    return [onnxruntime.InferenceSession(graph, settings, ["CPUExecutionProvider"]) for graph in (*graphs, mix_graph())]
 
 
 class OnnxRuntimeExecutor:
@@ -40,19 +50,18 @@ class OnnxRuntimeExecutor:
     def __init__(self, engine: EngineFolder, options: EngineOptions) -> None:
         self._spec = spec = engine.spec
         wished = options.wished_limits(engine.manifest, DEFAULT_MAX_NUM_TOKENS, DEFAULT_KV_TOKENS)
-        self._session = open_session(engine)
+        *self._body, self._head, self._mixer = _open_sessions(engine)
         self._embedding = engine.weights["embedding.weight"].map()
         self._positions = engine.weights["positions.weight"].map() if spec.learned_positions else None
         token_bytes = 4 * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim
         self.limits = replace(wished, kv_tokens=options.pool_tokens(wished, host.free_memory(), token_bytes))
-        slot_shape = (2, spec.num_kv_heads, spec.head_dim)
-        self._pools = [np.zeros((self.limits.kv_tokens, *slot_shape), np.float32) for _ in range(spec.num_layers)]
+        pool_shape = (self.limits.kv_tokens, 2, spec.num_kv_heads, spec.head_dim)
+        self._pools = [np.zeros(pool_shape, np.float32) for _ in range(spec.num_layers)]
         self._table = np.zeros((wished.max_batch_size, wished.max_seq_len), np.int32)
         self._last_tokens = np.zeros(wished.max_batch_size, np.int32)
-        self._no_attention = np.zeros((0, spec.attended_size), np.float32)
 
-    def _stage(self, index: int, x: Array, attended: Array) -> list[Array]:
-        return self._session.run(None, {"index": np.array(index, np.int64), "x": x, "attended": attended})
+    def _mix(self, queries: Array, keys: Array, values: Array, blocks: Blocks) -> Array:
+        return self._mixer.run(None, {"queries": queries, "keys": keys, "values": values, **vars(blocks)})[0]
 
     def launch(self, step: Step) -> Callable[[], Array]:
         spec, batch = self._spec, step.batch
@@ -62,22 +71,23 @@ class OnnxRuntimeExecutor:
         if self._positions is not None:
             residual += self._positions[batch.tokens[:, POSITION]].astype(np.float32)
 
-        attention = Attention(spec.attention, batch, self._table)
-        qkv, _ = self._stage(0, residual, self._no_attention)
-        for layer in range(spec.num_layers - 1):
+        attention = Attention(spec.attention, batch, self._table, self._mix)
+        (qkv,) = self._body[0].run(None, {"residual": residual})
+        attended = attention(qkv, self._pools[0], spec.scale_in(0))
+        for layer in range(1, spec.num_layers):
+            qkv, residual = self._body[layer].run(None, {"residual": residual, "attended": attended})
             attended = attention(qkv, self._pools[layer], spec.scale_in(layer))
-            qkv, residual = self._stage(layer + 1, residual, attended)
-        attended = attention(qkv, self._pools[-1], spec.scale_in(spec.num_layers - 1))
 
         # The last stage feeds only the head, so it runs on the head's rows alone.
         tiles = [np.empty(0, np.int32)]
         for start in range(0, len(step.head_rows), HEAD_TILE_ROWS):
             rows = step.head_rows[start : start + HEAD_TILE_ROWS]
-            hidden, _ = self._stage(spec.num_layers, residual[rows["source"]], attended[rows["source"]])
-            logits, _ = self._stage(spec.num_layers + 1, hidden, self._no_attention)
+            sources = rows["source"]
+            (hidden,) = self._body[-1].run(None, {"residual": residual[sources], "attended": attended[sources]})
+            (logits,) = self._head.run(None, {"hidden": hidden})
             tiles.append(answer_rows(logits, rows, step.chosen_ids, self._last_tokens))
         records = np.concatenate(tiles)
         return lambda: records
 
     def close(self) -> None:
-        self._session, self._pools = None, []
+        self._body, self._head, self._mixer, self._pools = [], None, None, []

@@ -1,5 +1,7 @@
 """Paged attention, in NumPy and as kernels, against float64 attention over each whole sequence."""
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -73,14 +75,13 @@ class Layer:
         return np.einsum("hqk,khd->qhd", softmax(scores, axis=-1), v).reshape(length, -1)
 
 
-@pytest.fixture(
-    params=[
-        ("numpy", "float32"),
-        *(pytest.param(("host", dtype), marks=pytest.mark.host_kernels) for dtype in DTYPES),
-        *(pytest.param(("gpu", dtype), marks=pytest.mark.gpu) for dtype in DTYPES),
-    ],
-    ids="-".join,
-)
+KERNELS = [
+    *(pytest.param(("host", dtype), marks=pytest.mark.host_kernels) for dtype in DTYPES),
+    *(pytest.param(("gpu", dtype), marks=pytest.mark.gpu) for dtype in DTYPES),
+]
+
+
+@pytest.fixture(params=[("numpy", "float32"), *KERNELS], ids="-".join)
 def make_layer(request, open_device):
     where, dtype = request.param
     return lambda shape, lengths: Layer(None if where == "numpy" else open_device(where), shape, dtype, lengths)
@@ -95,14 +96,15 @@ def test_mixed_prefill_and_decode_match_float64(make_layer, name):
             np.testing.assert_allclose(attended, layer.expected(row)[start:stop], atol=TOLERANCE[layer.dtype.name])
 
 
+@pytest.mark.parametrize("make_layer", KERNELS, indirect=True, ids="-".join)
 def test_bits_do_not_depend_on_chunks_neighbours_or_splitting(make_layer, monkeypatch):
     (whole,) = make_layer(GROUPED, [390, 40]).run((0, 0, 390))
     layer, cuts, split = make_layer(GROUPED, [390, 40]), [0, 1, 63, 127, 130, 255, 256, 257, 383, 388, 389, 390], []
-    for index, (start, stop) in enumerate(zip(cuts, cuts[1:], strict=False)):
+    for index, (start, stop) in enumerate(itertools.pairwise(cuts)):
         neighbours = [(1, 0, 40)] * (index % 2)
         np.testing.assert_array_equal(layer.run(*neighbours, (0, start, stop))[-1], whole[start:stop])
-        split.append(layer.device and (layer.tiles[:, -1] >= 0).sum())
-    assert not layer.device or max(split) == 4
+        split.append((layer.tiles[:, -1] >= 0).sum())
+    assert max(split) == 4
     monkeypatch.setattr(attention_kernel, "_MAX_PARTIALS", 3)  # too few, so one block must do it all
     np.testing.assert_array_equal(layer.run((0, 389, 390))[0], whole[389:])
 

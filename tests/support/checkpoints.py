@@ -54,8 +54,14 @@ CONFIGS = {
     "llama-yarn-tuned": _llama(
         hidden_act="relu",
         rope_parameters={
-            "rope_type": "yarn", "factor": 8.0, "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False,
-            "mscale": 2.0, "mscale_all_dim": 0.5, **_TRAINED,
+            "rope_type": "yarn",
+            "factor": 8.0,
+            "beta_fast": 4.0,
+            "beta_slow": 0.5,
+            "truncate": False,
+            "mscale": 2.0,
+            "mscale_all_dim": 0.5,
+            **_TRAINED,
         },
     ),
     "llama-one-layer": _llama(
