@@ -1,0 +1,94 @@
+"""Real TensorRT plans, which TensorRT-RTX builds with no GPU."""
+
+import re
+
+import onnx
+import pytest
+
+from logitrt.build.builder import build_engine
+from logitrt.build.engine_folder import EngineFolder
+from logitrt.build.families import describe
+from logitrt.build.onnx_stages import stage_graph
+from logitrt.build.plans import HEAD_WITH_PLUGIN, PlanRecipe, TensorRtError, import_tensorrt, plan_recipes
+from logitrt.build.stages import Stage
+from logitrt.plugins.arrays import DTYPES
+from support.checkpoints import CONFIGS
+
+trt = pytest.importorskip("tensorrt_rtx")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["llama", "gpt2", "neox"])
+def test_every_stage_builds(name, dtype):
+    recipes = plan_recipes(trt, describe(CONFIGS[name]), dtype, 512)
+    assert list(recipes) == ["first", "middle", "last", "head"] and HEAD_WITH_PLUGIN not in recipes
+    for recipe in recipes.values():
+        onnx.checker.check_model(onnx.load_from_string(recipe.graph), full_check=True)
+        plan = recipe.build(trt)
+        # These plans describe their operations in text. Type 2 is a sum in fp32; no weight may be copied for it.
+        assert set(re.findall(rb"accumulation_type=(\d)", plan)) == {b"2"} or dtype != "float16"
+        assert b"tf32=0" in plan and b"TranCast" not in plan
+
+
+def test_inputs_outputs_and_profiles():
+    recipes = plan_recipes(trt, describe(CONFIGS["llama"]), "bfloat16", 1000)
+
+    def signature(stage):
+        _builder, network, _config, _parser = recipes[stage].network(trt)
+        inputs = [network.get_input(i) for i in range(network.num_inputs)]
+        outputs = [network.get_output(i) for i in range(network.num_outputs)]
+        return [{tensor.name: (tensor.dtype, *tensor.shape) for tensor in side} for side in (inputs, outputs)]
+
+    half, full = trt.bfloat16, trt.float32
+    assert signature("middle") == [
+        {
+            "residual": (full, -1, 48),
+            "attended": (half, -1, 64),
+            "this.out.weight": (half, 48, 64),
+            "this.mlp_norm.weight": (full, 48),
+            "this.up.weight": (half, 160, 48),
+            "this.down.weight": (half, 48, 80),
+            "next.attention_norm.weight": (full, 48),
+            "next.qkv.weight": (half, 128, 48),
+        },
+        {"qkv": (half, -1, 128), "next_residual": (full, -1, 48)},
+    ]
+    assert signature("head") == [
+        {"hidden": (half, -1, 48), "head.weight": (half, 512, 48)},
+        {"logits": (full, -1, 512)},
+    ]
+    assert b"out of bounds [1, 1000]" in recipes["middle"].build(trt)
+    assert b"out of bounds [1, 256]" in recipes["head"].build(trt)
+
+
+def test_the_head_with_the_plugin_feeds_it_fp32_logits():
+    graph = onnx.load_from_string(stage_graph(Stage.HEAD, describe(CONFIGS["gpt2"]), "float16", with_plugin=True)).graph
+    plugin = graph.node[-1]
+    assert (plugin.op_type, plugin.input, plugin.output) == (
+        "LogitrtLogprobs",
+        ["logits", "head_rows", "chosen_ids"],
+        ["records", "normalisers"],
+    )
+    assert graph.output[0].name == "logits" and graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+
+
+def test_a_folders_plan_is_used_when_it_fits_and_rebuilt_into_the_cache_when_not(tiny, tmp_path, monkeypatch):
+    if import_tensorrt() is not trt:
+        pytest.skip("full TensorRT is installed, and would build the folder's plans")
+    engine = EngineFolder(build_engine(tiny(), tmp_path / "engine", backend="tensorrt", max_num_tokens=64))
+    assert sorted(path.stem for path in engine.path.glob("*.plan")) == ["first", "head", "last", "middle"]
+    built = []
+    monkeypatch.setattr(PlanRecipe, "build", lambda recipe, trt: built.append(recipe) or b"plan %d" % len(built))
+
+    def middle(dtype="float16", tokens=64):
+        return engine.plan(plan_recipes(trt, engine.spec, dtype, tokens)["middle"], trt)
+
+    assert middle() == (engine.path / "middle.plan").read_bytes()
+    assert [middle("float32"), middle(tokens=65), middle("float32")] == [b"plan 1", b"plan 2", b"plan 1"]
+    monkeypatch.setattr(trt, "__version__", "0.0")
+    assert middle() == b"plan 3"
+
+
+def test_a_graph_that_tensorrt_cannot_read_gives_its_reason():
+    with pytest.raises(TensorRtError, match="cannot read a stage"):
+        PlanRecipe(b"not onnx", 4).build(trt)
