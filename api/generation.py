@@ -36,9 +36,11 @@ class Sample:
         self.stop_reason: str | int | None = None
         self._ending: str | None = None  # known before the engine has let go of the request
         plan, params = self._plan, self._plan.params
-        self.text = plan.vocabulary and Detokenizer(
-            plan.vocabulary, plan.stops, params.skip_special_tokens, params.include_stop_str_in_output
-        )
+        self.text: Detokenizer | None = None
+        if plan.vocabulary:
+            self.text = Detokenizer(
+                plan.vocabulary, plan.stops, params.skip_special_tokens, params.include_stop_str_in_output
+            )
         self._watched = generation.streaming or bool(plan.stops)
 
     def on_prompt(self, done: PromptDone) -> None:
