@@ -97,7 +97,7 @@ def test_every_field_matches_float64(answer, vocab):
 
 def test_ties_go_to_the_lower_id_and_share_a_rank(answer):
     logits = np.random.default_rng(1).integers(-3, 1, (3, 4200)).astype(np.float32)
-    logits[:, ::7] *= -0.0
+    logits[2, :4] = -0.0  # equal to the later zeros, though its bits are not
     whole, few, greedy = answer(logits, [(Wants(4200), 9), (Wants(40), 4199), (Wants(), Draw(), 0)])
     assert whole["top_ids"].tolist() == np.argsort(-logits[0], kind="stable").tolist()
     assert few["top_ids"].tolist() == np.argsort(-logits[1], kind="stable")[:40].tolist()
