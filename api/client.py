@@ -22,6 +22,12 @@ class EngineError(RuntimeError):
 
     outputs: Sequence[object] = ()  # from a call with several inputs: every result, those that failed too
 
+    @classmethod
+    def of_some(cls, failures: Sequence[str], outputs: Sequence[object]) -> "EngineError":
+        error = cls(failures[0] + (f" ({len(failures) - 1} more failed)" if failures[1:] else ""))
+        error.outputs = outputs
+        return error
+
 
 class Listener(Protocol):
     """Called from the engine's thread, so each call must be short."""

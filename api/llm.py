@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from logitrt.api import checks
 from logitrt.api.client import Client, EngineError
 from logitrt.api.generation import Generation
@@ -16,11 +18,18 @@ from logitrt.api.params import KvCacheConfig, SamplingParams
 from logitrt.api.plan import Plan
 from logitrt.api.progress import progress_bar
 from logitrt.api.prompts import PromptInput, as_batch, read_prompts
+from logitrt.api.scoring.choose import Choice, choice_task
+from logitrt.api.scoring.job import Job, Result, Task
+from logitrt.api.scoring.join import Joiner
+from logitrt.api.scoring.tasks import next_token_tasks, score_tasks
 from logitrt.api.tokenizer import open_tokenizer
 from logitrt.build.builder import build_engine, check_choices, open_model
+from logitrt.plugins.arrays import Array
+from logitrt.plugins.records import Wants
 from logitrt.runtime.backends import choose_backend
 from logitrt.runtime.options import EngineOptions
 
+Text = str | Sequence[int] | Array
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -163,10 +172,64 @@ class LLM:
                 output.abort()
             raise
         if failed:
-            failure = EngineError(failed[0] + (f" ({len(failed) - 1} more failed)" if failed[1:] else ""))
-            failure.outputs = outputs
-            raise failure
+            raise EngineError.of_some(failed, outputs)
         return outputs[0] if single else outputs
+
+    def score(
+        self,
+        sequences: Text | Sequence[Text],
+        *,
+        context: Text | Sequence[Text | None] | None = None,
+        top_logprobs: int = 0,
+        token_ids: Any = None,
+        entropy: bool = False,
+        full: bool = False,
+        temperature: float = 1.0,
+        add_special_tokens: bool = True,
+        use_tqdm: bool | None = None,
+    ) -> Any:
+        """The logprobs of given text or ids. One sequence gives a `Score`, and a list gives a list.
+
+        Context and sequence are tokenised as a whole, and scoring starts at the first token that departs from the
+        context's own. With no context the first token is not scored; with `context=""` it is.
+        """
+        tasks, single = score_tasks(
+            self._model, sequences, context, top_logprobs, token_ids, entropy, full, temperature, add_special_tokens
+        )
+        scores = self._run(tasks, use_tqdm)
+        return scores[0] if single else scores
+
+    def choose(
+        self,
+        context: Text,
+        choices: Sequence[Text],
+        *,
+        method: str = "token_length_normalized",
+        add_special_tokens: bool = True,
+    ) -> Choice:
+        """The likeliest continuation of `context`, by `method`. A tie goes to the first."""
+        joiner = Joiner(self._model, add_special_tokens)
+        return self._run([choice_task(self._model, joiner, context, choices, method, Wants())], False)[0]
+
+    def next_token_logprobs(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        token_ids: Sequence[int] | None = None,
+        *,
+        temperature: float = 1.0,
+        add_special_tokens: bool = True,
+        use_tqdm: bool | None = None,
+    ) -> Array:
+        """float32 [prompts, token_ids or the vocabulary]. One prompt, outside a list, gives just its row."""
+        items, single = as_batch("prompts", prompts)
+        tasks, width = next_token_tasks(self._model, items, token_ids, temperature, add_special_tokens)
+        table = np.array(self._run(tasks, use_tqdm), np.float32).reshape(-1, width)
+        return table[0] if single else table
+
+    def _run(self, tasks: Sequence[Task[Result]], use_tqdm: bool | None) -> list[Result]:
+        job = Job(self._model, tasks)
+        job.wait(use_tqdm)
+        return job.results()
 
     def stats(self) -> dict[str, int]:
         """Counts since the start, and the present load, as of the last step."""

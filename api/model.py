@@ -1,10 +1,12 @@
 """A loaded model as the API sees it: its limits, its tokenizer, and the client that runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from logitrt.api.client import Client
 from logitrt.api.tokenizer import NO_TOKENIZER, Tokenizer
-from logitrt.build.manifest import Manifest
+from logitrt.api.vocabulary import Vocabulary
+from logitrt.build.manifest import WEIGHTS, Manifest
+from logitrt.plugins.disk_cache import digest
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,25 @@ class Model:
         """Chat models often name their end of turn only in the tokenizer."""
         eos = self.tokenizer and self.tokenizer.eos_id
         return frozenset([*self.manifest.end_ids, *([eos] if isinstance(eos, int) and eos < self.vocab_size else [])])
+
+    @property
+    def vocabulary(self) -> Vocabulary | None:
+        return self.tokenizer.vocabulary if self.tokenizer else None
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for a checkpoint and any engine built from it, wherever they lie."""
+        spec = self.manifest.spec
+        changed = {f.name: value for f in fields(spec) if (value := getattr(spec, f.name)) != f.default}
+        return digest(changed, self.manifest.files[WEIGHTS], self.tokenizer and self.tokenizer.fingerprint)
+
+    def opening_id(self, name: str) -> int:
+        """What stands before a text whose every token is to be scored: BOS, else EOS."""
+        named = [self.tokenizer.bos_id, self.tokenizer.eos_id] if self.tokenizer else []
+        for token in (*named, self.manifest.bos_id, *self.manifest.end_ids):
+            if token is not None and 0 <= token < self.vocab_size:
+                return token
+        raise ValueError(f"{name} starts at the very first token, and this model has no BOS or EOS to put before it")
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

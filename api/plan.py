@@ -34,7 +34,7 @@ class Plan:
         self.stops = stop_strings(params.stop)
         if self.stops:
             model.require_tokenizer()
-        self.vocabulary = model.tokenizer.vocabulary if model.tokenizer and params.detokenize else None
+        self.vocabulary = model.vocabulary if params.detokenize else None
         if self.vocabulary and not params.ignore_eos:
             self.stops += model.manifest.stop_strings
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import tokenizers
+import xxhash
 
 from logitrt.api.vocabulary import Vocabulary
 from logitrt.build.engine_folder import EngineFolder
@@ -23,10 +24,12 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._load_full = load_full
+        self.fingerprint = xxhash.xxh3_128_hexdigest(definition.encode())
         self.vocabulary = Vocabulary(self._backend, vocab_size)
         self.bos_id, self.eos_id = bos_id, eos_id
         empty = self._backend.encode("").ids
         self._added_bos = bos_id if empty[:1] == [bos_id] else None
+        self._adds_eos = self._backend.encode("a").special_tokens_mask[-1:] == [1]
 
     @cached_property
     def full(self) -> Any:
@@ -39,6 +42,11 @@ class Tokenizer:
         if add_special_tokens and self._added_bos is not None:
             return [ids[1:] if ids[1:2] == [self._added_bos] else ids for ids in encoded]
         return encoded
+
+    def encode_beginning(self, text: str, add_special_tokens: bool) -> list[int]:
+        """For text that will be continued: without any end token that the tokenizer appends."""
+        (ids,) = self.encode([text], add_special_tokens)
+        return ids[:-1] if add_special_tokens and self._adds_eos else ids
 
     def render_chat(self, messages: Any, options: Mapping[str, Any]) -> str:
         if not isinstance(messages, list | tuple) or not messages:

@@ -121,7 +121,7 @@ def _convert(source: Path, draft: Path, progress: bool | None) -> Manifest:
         dtype="bfloat16" if stored_as_bf16 else "float16",
         end_ids=[token for token in end_ids if 0 <= token < checkpoint.spec.vocab_size],
         stop_strings=stop_strings,
-        bos_id=None,
+        bos_id=bos if isinstance(bos := checkpoint.config.get("bos_token_id"), int) else None,
         eos_id=None,
     )
     if (tokenizer := load_tokenizer(source)) is not None:

@@ -44,6 +44,7 @@ class Shutdown(NamedTuple):
 
 Message: TypeAlias = Submit | Cancel | Shutdown
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+NAN_ERROR = "the model produced NaN or infinite logits; check its weights, or use dtype='bfloat16' or 'float32'"
 
 
 class PromptDone(NamedTuple):

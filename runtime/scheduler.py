@@ -13,13 +13,12 @@ import numpy as np
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.records import HEAD_ROW, LOGPROB, head_row, record_bounds
 from logitrt.runtime.executor import Limits, Step
-from logitrt.runtime.messages import Finish, FinishReason, PromptDone, Report, Request
+from logitrt.runtime.messages import NAN_ERROR, Finish, FinishReason, PromptDone, Report, Request
 from logitrt.runtime.packing import pack
 from logitrt.runtime.prefix_tree import PrefixTree
 from logitrt.runtime.record_store import RecordStore
 from logitrt.runtime.sequence import Chunk, Sequence
 
-NAN_ERROR = "the model produced NaN or infinite logits; check its weights, or use dtype='bfloat16' or 'float32'"
 _COUNTERS = ("prompt_tokens", "cached_tokens", "computed_tokens", "generated_tokens", "preemptions")
 
 

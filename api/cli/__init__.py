@@ -6,9 +6,10 @@ from logitrt import __version__
 from logitrt.api.cli.common import SETTINGS
 from logitrt.api.cli.doctor import doctor
 from logitrt.api.cli.generate import generate
+from logitrt.api.cli.score import score
 
 
-@click.group(context_settings=SETTINGS, commands=[generate, doctor])
+@click.group(context_settings=SETTINGS, commands=[generate, score, doctor])
 @click.version_option(__version__)
 def main() -> None:
     """Run language models, with log-probabilities you can trust."""

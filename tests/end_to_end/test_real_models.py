@@ -9,7 +9,7 @@ import pytest
 
 from logitrt import LLM, KvCacheConfig, SamplingParams
 from support.checkpoints import GPT2, PYTHIA, SMOL, TEXT, TOLERANCE
-from support.reference import assert_matches, random_ids, reference
+from support.reference import assert_matches, assert_score, random_ids, reference
 
 BACKENDS = ["onnxruntime", pytest.param("tensorrt", marks=pytest.mark.gpu)]
 
@@ -98,3 +98,14 @@ def test_pythias_softmax_covers_its_whole_head_in_memory_that_does_not_grow_with
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (sum(rows), max(rows)) == (2047, 128) and peak < 2048 * 50304 * 4 / 4
+
+
+def test_scores_at_real_joins(open_llm, built):
+    model, folder = built
+    llm, asked = open_llm(folder), {"top_logprobs": 5, "entropy": True}
+    contexts = ["The capital of France is", "I saw some", "The capital is ", llm.tokenizer.eos_token, "", None]
+    texts = [" Paris", "thing", "Paris", "Paris", "Paris", "Paris is large"]
+    for scores in [llm.score(texts, context=contexts, **asked) for _ in ("cold", "warm")]:
+        assert [score.tokens for score in scores[:3]] == [[" Paris"], [" something"], [" Paris"]]
+        for score in scores:
+            assert_score(model, score, tolerance=TOLERANCE.get(model, 1e-3), **asked)

@@ -8,7 +8,7 @@ import pytest
 from logitrt import KvCacheConfig, SamplingParams
 from logitrt.runtime.backends.gpu import executor, head
 from support.checkpoints import CONFIGS
-from support.reference import assert_matches, random_ids, reference, reference_logits
+from support.reference import assert_matches, assert_score, random_ids, reference, reference_logits
 
 on_host = pytest.mark.host_kernels
 
@@ -122,3 +122,14 @@ def test_the_rig_uses_only_names_that_tensorrt_has():
     for name in ("IRuntimeCache", "IRuntimeConfig", "ICudaEngine", "IExecutionContext"):
         ours = {member for member in vars(getattr(host_tensorrt, name)) if not member.startswith("_")}
         assert ours and ours <= set(dir(getattr(host_tensorrt.real, name)))
+
+
+def test_every_scoring_field_comes_from_the_logprob_kernel(open_gpu, tiny):
+    llm, sequences = open_gpu(tiny(), max_num_tokens=400), [random_ids(270), random_ids(9), random_ids(30, 1)]
+    chosen = [np.random.default_rng(0).integers(0, 411, (len(ids) - 1, 3)) for ids in sequences]
+    asked = {"top_logprobs": 2, "entropy": True, "full": True, "temperature": 0.7}
+    for score, ids in zip(llm.score(sequences, token_ids=chosen, **asked), chosen, strict=True):
+        assert_score(tiny(), score, token_ids=ids, **asked)
+    np.testing.assert_allclose(
+        llm.next_token_logprobs([5, 6], [9, 3]), reference(tiny(), [5, 6])[-1, [9, 3]], atol=1e-3
+    )

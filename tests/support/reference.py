@@ -61,3 +61,34 @@ def assert_matches(model, result, *, top=None, prompt_top=None, tolerance=1e-3):
             scored = ids[1 : len(prompt) + 1]
             for index, (position, token) in enumerate(zip(output.prompt_logprobs, scored, strict=True)):
                 assert_position(position, token, rows[index], prompt_top, tolerance)
+
+
+def assert_score(
+    model, score, *, top_logprobs=0, token_ids=None, entropy=False, full=False, temperature=1.0, tolerance=1e-3
+):
+    """Every field of a `Score` is the reference's if it was asked for, and None if not."""
+    rows = reference(model, score.context_token_ids + score.token_ids, temperature)[
+        len(score.context_token_ids) - 1 : -1
+    ]
+    own = rows[np.arange(len(rows)), score.token_ids]
+    expected = {
+        "logprobs": own,
+        "mean": own.mean(),
+        "top_logprobs": -np.sort(-rows)[:, :top_logprobs] if top_logprobs else None,
+        "selected_logprobs": None if token_ids is None else np.take_along_axis(rows, np.atleast_2d(token_ids), 1),
+        "entropy": -(np.exp(rows) * rows).sum(axis=1) if entropy else None,
+        "distribution": rows if full else None,
+    }
+    for name, value in expected.items():
+        if value is None:
+            assert getattr(score, name) is None
+        else:
+            assert np.shape(getattr(score, name)) == np.shape(value)
+            np.testing.assert_allclose(getattr(score, name), value, atol=tolerance, rtol=0, err_msg=name)
+    if top_logprobs:
+        np.testing.assert_allclose(np.take_along_axis(rows, score.top_token_ids, 1), score.top_logprobs, atol=tolerance)
+    assert ((rows > own[:, None] + 2 * tolerance).sum(axis=1) < score.ranks).all()
+    assert (score.ranks <= (rows > own[:, None] - 2 * tolerance).sum(axis=1)).all()
+    assert score.sum == pytest.approx(own.sum(), abs=tolerance * len(own))
+    assert score.perplexity == pytest.approx(np.exp(-own.mean()), rel=2 * tolerance)
+    assert score.is_greedy == (score.ranks.max() == 1) and len(score.tokens) == len(own)

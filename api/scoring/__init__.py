@@ -1,0 +1,1 @@
+"""Logprobs of given text: `score`, `choose` and `next_token_logprobs`."""
