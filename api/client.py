@@ -2,17 +2,12 @@
 
 import itertools
 import logging
-import queue
 import threading
 from collections.abc import Sequence
 from typing import Protocol
 
-from logitrt.build.engine_folder import EngineFolder
-from logitrt.runtime.backends import open_executor
-from logitrt.runtime.loop import StepLoop
-from logitrt.runtime.messages import Cancel, Finish, Message, PromptDone, Report, Request, Shutdown, Submit
-from logitrt.runtime.options import EngineOptions
-from logitrt.runtime.scheduler import Scheduler
+from logitrt.runtime.hosting import Host
+from logitrt.runtime.messages import Cancel, Finish, PromptDone, Report, Request, Shutdown, Submit
 
 logger = logging.getLogger("logitrt")
 
@@ -40,19 +35,14 @@ class Listener(Protocol):
 
 
 class Client:
-    def __init__(self, engine: EngineFolder, options: EngineOptions) -> None:
-        self.backend, self._executor = open_executor(engine, options)
-        self.limits = self._executor.limits
-        self._reuse = options.reuse
-        scheduler = Scheduler(self.limits, engine.spec.vocab_size, reuse=options.reuse)
-        self.stats = scheduler.take_report().stats
+    def __init__(self, host: Host, reuse: bool) -> None:
+        self.host, self._reuse = host, reuse
+        self.backend, self.limits, self.stats = host.backend, host.limits, host.first_stats
         self.new_id = itertools.count().__next__
-        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.ended: str | None = None  # why no more requests are taken
         self._listeners: dict[int, Listener] = {}
         self._lock = threading.Lock()
-        self._ended: str | None = None
-        loop = StepLoop(self._executor, scheduler, self._inbox, self._deliver)
-        self._thread = threading.Thread(target=self._run, args=(loop,), name="logitrt", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="logitrt", daemon=True)
         self._thread.start()
 
     def submit(self, work: Sequence[tuple[Request, Listener]]) -> None:
@@ -62,16 +52,16 @@ class Client:
             # Prompts that share a beginning become neighbours, so it is computed once however small the pool.
             requests.sort(key=lambda request: request.prompt.tobytes())
         with self._lock:
-            if self._ended:
-                raise EngineError(self._ended)
+            if self.ended:
+                raise EngineError(self.ended)
             self._listeners.update((request.id, listener) for request, listener in work)
-            self._inbox.put(Submit(requests))
+            self.host.send(Submit(requests))
 
     def cancel(self, ids: list[int]) -> None:
-        self._inbox.put(Cancel(ids))
+        self.host.send(Cancel(ids))
 
     def shutdown(self) -> None:
-        self._inbox.put(Shutdown())
+        self.host.send(Shutdown())
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -85,17 +75,16 @@ class Client:
             listeners[finish.id].on_finish(finish)
             del listeners[finish.id]
 
-    def _run(self, loop: StepLoop) -> None:
+    def _run(self) -> None:
         failure = None
         try:
-            loop.run()
+            self.host.run(self._deliver)
         except BaseException as error:  # nobody may be left waiting, whatever went wrong
             logger.exception("the engine stopped")
             failure = f"the engine stopped: {type(error).__name__}: {error}"
         with self._lock:
-            self._ended = failure or "this LLM has been shut down"
+            self.ended = failure or "this LLM has been shut down"
         self.stats = self.stats | {"running": 0, "waiting": 0, "kv_tokens_used": 0}
         while self._listeners:
             request_id, listener = self._listeners.popitem()
             listener.on_finish(Finish(request_id, "error" if failure else "cancelled", failure))
-        self._executor.close()

@@ -10,24 +10,21 @@ import numpy as np
 
 from logitrt.api import checks
 from logitrt.api.client import Client, EngineError
-from logitrt.api.generation import Generation
 from logitrt.api.log import set_up_logging
-from logitrt.api.model import Model
+from logitrt.api.opening import engine_options, load
 from logitrt.api.outputs import RequestOutput
 from logitrt.api.params import KvCacheConfig, SamplingParams
-from logitrt.api.plan import Plan
 from logitrt.api.progress import progress_bar
-from logitrt.api.prompts import PromptInput, as_batch, read_prompts
+from logitrt.api.prompts import PromptInput, as_batch
 from logitrt.api.scoring.choose import Choice, choice_task
 from logitrt.api.scoring.job import Job, Result, Task
 from logitrt.api.scoring.join import Joiner
 from logitrt.api.scoring.tasks import next_token_tasks, score_tasks
-from logitrt.api.tokenizer import open_tokenizer
-from logitrt.build.builder import build_engine, check_choices, open_model
+from logitrt.api.start import prepare, start
+from logitrt.build.builder import build_engine
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.records import Wants
-from logitrt.runtime.backends import choose_backend
-from logitrt.runtime.options import EngineOptions
+from logitrt.runtime.hosting import LocalHost
 
 Text = str | Sequence[int] | Array
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -57,26 +54,12 @@ class LLM:
         enable_chunked_prefill: bool = True,
     ) -> None:
         set_up_logging()
-        if checks.flag("deterministic", deterministic):
-            raise ValueError("deterministic=True is not supported; leave it out")
-        if not isinstance(kv_cache_config, KvCacheConfig | None):
-            raise ValueError(f"kv_cache_config must be a KvCacheConfig, not {kv_cache_config!r}")
-        cache = KvCacheConfig(**vars(kv_cache_config or KvCacheConfig()))
-        self._options = options = EngineOptions(
-            backend=backend,
-            dtype=check_choices(backend, dtype),
-            max_batch_size=checks.optional_integer("max_batch_size", max_batch_size, 1),
-            max_num_tokens=checks.optional_integer("max_num_tokens", max_num_tokens, 1),
-            max_seq_len=checks.optional_integer("max_seq_len", max_seq_len, 1),
-            kv_tokens=cache.max_tokens,
-            memory_fraction=cache.free_gpu_memory_fraction or EngineOptions.memory_fraction,
-            reuse=cache.enable_block_reuse,
-            use_cuda_graph=checks.flag("use_cuda_graph", use_cuda_graph),
-        )
-        choose_backend(options.backend, options.dtype)  # refuse now, not after a download and a build
-        self._engine = engine = open_model(model, revision)
+        sizes = (max_batch_size, max_num_tokens, max_seq_len)
+        self._options = options = engine_options(backend, dtype, *sizes, kv_cache_config, use_cuda_graph, deterministic)
         self._own_tokenizer = tokenizer is None
-        self._model = Model(engine.manifest, open_tokenizer(engine, tokenizer), Client(engine, options))
+        self._engine, self._model = load(
+            model, revision, tokenizer, lambda engine: Client(LocalHost(engine, options), options.reuse)
+        )
         self._finalizer = weakref.finalize(self, self._model.client.shutdown)
 
     @property
@@ -107,7 +90,10 @@ class LLM:
         items, single = as_batch("input", input)
         if items and not single:
             raise ValueError("generate_async takes one prompt; call it once for each, or use generate")
-        return self._start(items or [[]], sampling_params, None, streaming=checks.flag("streaming", streaming))[0]
+        generations = prepare(
+            self._model, items or [[]], sampling_params, streaming=checks.flag("streaming", streaming)
+        )
+        return start(self._model, generations, self)[0]
 
     def chat(
         self,
@@ -125,28 +111,6 @@ class LLM:
         texts = [tokenizer.render_chat(each, chat_template_kwargs or {}) for each in conversations]
         return self._generate(texts, single, sampling_params, logprobs, use_tqdm, templated=True)
 
-    def _start(
-        self, items: list[Any], params: Params, logprobs: bool | int | None, *, streaming: bool, templated: bool = False
-    ) -> list[RequestOutput]:
-        """Checks every input before any starts."""
-        if isinstance(params, list | tuple):
-            if len(params) != len(items):
-                raise ValueError(
-                    f"there are {len(items)} inputs but {len(params)} sampling_params; give one, or one each"
-                )
-            plans = [Plan(self._model, each, logprobs) for each in params]
-        else:
-            plans = [Plan(self._model, SamplingParams() if params is None else params, logprobs)] * len(items)  # type: ignore[arg-type]
-        # A template writes its own special tokens.
-        prompts = read_prompts(self._model, items, [plan.params.add_special_tokens and not templated for plan in plans])
-        generations = [
-            Generation(plan, f"prompt {index}", prompt, streaming)
-            for index, (plan, prompt) in enumerate(zip(plans, prompts, strict=True))
-        ]
-        outputs = [RequestOutput(generation, self) for generation in generations]
-        self._model.client.submit([pair for generation in generations for pair in generation.work])
-        return outputs
-
     def _generate(
         self,
         items: list[Any],
@@ -157,7 +121,7 @@ class LLM:
         *,
         templated: bool = False,
     ) -> Any:
-        outputs = self._start(items, params, logprobs, streaming=False, templated=templated)
+        outputs = start(self._model, prepare(self._model, items, params, logprobs=logprobs, templated=templated), self)
         failed = []
         try:
             with progress_bar(len(outputs), "prompt", use_tqdm) as bar:

@@ -36,6 +36,10 @@ class Tokenizer:
         """The transformers tokenizer."""
         return self._load_full()
 
+    def warm_up(self) -> None:
+        """Does now what would delay a first request. Importing transformers is also not safe in two threads at once."""
+        _ = self.vocabulary.spellings, self.full
+
     def encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
         """Text that already starts with BOS gets no second one."""
         encoded = [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
@@ -47,6 +51,13 @@ class Tokenizer:
         """For text that will be continued: without any end token that the tokenizer appends."""
         (ids,) = self.encode([text], add_special_tokens)
         return ids[:-1] if add_special_tokens and self._adds_eos else ids
+
+    def spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int]]:
+        """Each token's range of characters. There is one more than `encode` has ids if that drops a second BOS."""
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).offsets)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def render_chat(self, messages: Any, options: Mapping[str, Any]) -> str:
         if not isinstance(messages, list | tuple) or not messages:

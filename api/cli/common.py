@@ -29,7 +29,7 @@ def plain_errors(command: Command) -> Command:
     return run
 
 
-def _option(name: str, **settings: Any) -> Callable[[Command], Command]:
+def option(name: str, **settings: Any) -> Callable[[Command], Command]:
     variable = "LOGITRT_" + name.split("/")[0].removeprefix("--").replace("-", "_").upper()
     return click.option(name, envvar=variable, show_envvar=True, **settings)
 
@@ -44,20 +44,20 @@ def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Com
 
 
 build_options = _together(
-    _option("--backend", default="auto", metavar="B", help="auto, tensorrt or onnxruntime."),
-    _option("--dtype", default="auto", metavar="D", help="auto, float16, bfloat16 or float32."),
-    _option("--max-num-tokens", type=POSITIVE, metavar="N", help="The most tokens computed in one step."),
-    _option("--revision", metavar="R", help="A branch, tag or commit of a hub model."),
+    option("--backend", default="auto", metavar="B", help="auto, tensorrt or onnxruntime."),
+    option("--dtype", default="auto", metavar="D", help="auto, float16, bfloat16 or float32."),
+    option("--max-num-tokens", type=POSITIVE, metavar="N", help="The most tokens computed in one step."),
+    option("--revision", metavar="R", help="A branch, tag or commit of a hub model."),
 )
 engine_options = _together(
     build_options,
-    _option("--tokenizer", metavar="NAME", help="A hub name or folder to take the tokenizer from."),
-    _option("--max-batch-size", type=POSITIVE, metavar="N", help="The most sequences that run at once."),
-    _option("--max-seq-len", type=POSITIVE, metavar="N", help="The longest sequence, if less than the model's."),
-    _option("--kv-cache-tokens", type=POSITIVE, metavar="N", help="The size of the K/V pool, in tokens."),
-    _option("--free-gpu-memory-fraction", type=float, metavar="F", help="The pool's share of free memory (0.9)."),
-    _option("--block-reuse/--no-block-reuse", default=True, help="Compute shared prefixes once."),
-    _option("--cuda-graph/--no-cuda-graph", default=True, help="Run GPU steps as CUDA graphs."),
+    option("--tokenizer", metavar="NAME", help="A hub name or folder to take the tokenizer from."),
+    option("--max-batch-size", type=POSITIVE, metavar="N", help="The most sequences that run at once."),
+    option("--max-seq-len", type=POSITIVE, metavar="N", help="The longest sequence, if less than the model's."),
+    option("--kv-cache-tokens", type=POSITIVE, metavar="N", help="The size of the K/V pool, in tokens."),
+    option("--free-gpu-memory-fraction", type=float, metavar="F", help="The pool's share of free memory (0.9)."),
+    option("--block-reuse/--no-block-reuse", default=True, help="Compute shared prefixes once."),
+    option("--cuda-graph/--no-cuda-graph", default=True, help="Run GPU steps as CUDA graphs."),
 )
 
 

@@ -77,6 +77,12 @@ class Job(Generic[Result]):
         finally:
             self.abort()
 
+    async def finish(self) -> None:
+        try:
+            await self._changed.await_(self._done)
+        finally:
+            self.abort()
+
     def raise_unless_rows_are_to_blame(self) -> None:
         for error in self._errors.values():
             if error != NAN_ERROR:

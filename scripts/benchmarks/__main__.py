@@ -8,11 +8,11 @@ import click
 import torch
 import transformers
 
-from benchmarks import generation, scoring, startup
+from benchmarks import evaluation, generation, scoring, startup
 from benchmarks.bench import Bench
 from logitrt.runtime.backends import host, tensorrt_obstacle
 
-SUITES = {"generation": generation.run, "scoring": scoring.run, "startup": startup.run}
+SUITES = {"generation": generation.run, "scoring": scoring.run, "evaluation": evaluation.run, "startup": startup.run}
 
 
 @click.command()

@@ -26,7 +26,7 @@ def cached_by_hand(bench: Bench, prefix: list[int], tails: list[list[int]]) -> l
     ids = torch.tensor(tails, device=bench.device)
     shared = bench.peer(torch.tensor([prefix], device=bench.device), logits_to_keep=1)
     shared.past_key_values.batch_repeat_interleave(len(tails))
-    own = bench.peer(ids[:, :-1], past_key_values=shared.past_key_values).logits
+    own = bench.peer(ids[:, :-1], cache=shared.past_key_values).logits
     return _sums(torch.cat([shared.logits.expand(len(tails), -1, -1), own], dim=1), ids)
 
 

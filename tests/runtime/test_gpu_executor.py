@@ -112,7 +112,7 @@ def test_a_step_is_three_graphs_and_the_pool_takes_its_share_of_free_memory(rig,
 def test_the_head_is_checked_at_load(rig, open_llm, tiny, caplog, faults, chosen, said):
     rig(**faults)
     llm = open_llm(tiny(), backend="tensorrt", max_num_tokens=64, kv_cache_config=KvCacheConfig(max_tokens=99))
-    assert llm._model.client._executor.head.option.name == chosen
+    assert llm._model.client.host.executor.head.option.name == chosen
     assert [record.levelno for record in caplog.records if "the head will not" in record.message] == said
     assert_matches(tiny(), llm.generate(random_ids(9), params(temperature=1.0)), top=3, prompt_top=2, tolerance=0.05)
 

@@ -1,0 +1,52 @@
+"""From `LLM`'s arguments, which the commands share, to a running model."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from logitrt.api import checks
+from logitrt.api.client import Client
+from logitrt.api.model import Model
+from logitrt.api.params import KvCacheConfig
+from logitrt.api.tokenizer import open_tokenizer
+from logitrt.build.builder import check_choices, open_model
+from logitrt.build.engine_folder import EngineFolder
+from logitrt.runtime.backends import choose_backend
+from logitrt.runtime.options import EngineOptions
+
+
+def engine_options(
+    backend: str,
+    dtype: Any,
+    max_batch_size: int | None,
+    max_num_tokens: int | None,
+    max_seq_len: int | None,
+    kv_cache_config: KvCacheConfig | None,
+    use_cuda_graph: bool,
+    deterministic: bool = False,
+) -> EngineOptions:
+    if checks.flag("deterministic", deterministic):
+        raise ValueError("deterministic=True is not supported; leave it out")
+    if not isinstance(kv_cache_config, KvCacheConfig | None):
+        raise ValueError(f"kv_cache_config must be a KvCacheConfig, not {kv_cache_config!r}")
+    cache = KvCacheConfig(**vars(kv_cache_config or KvCacheConfig()))
+    options = EngineOptions(
+        backend=backend,
+        dtype=check_choices(backend, dtype),
+        max_batch_size=checks.optional_integer("max_batch_size", max_batch_size, 1),
+        max_num_tokens=checks.optional_integer("max_num_tokens", max_num_tokens, 1),
+        max_seq_len=checks.optional_integer("max_seq_len", max_seq_len, 1),
+        kv_tokens=cache.max_tokens,
+        memory_fraction=cache.free_gpu_memory_fraction or EngineOptions.memory_fraction,
+        reuse=cache.enable_block_reuse,
+        use_cuda_graph=checks.flag("use_cuda_graph", use_cuda_graph),
+    )
+    choose_backend(options.backend, options.dtype)  # refuse now, not after a download and a build
+    return options
+
+
+def load(
+    model: str | os.PathLike[str], revision: str | None, tokenizer: Any, connect: Callable[[EngineFolder], Client]
+) -> tuple[EngineFolder, Model]:
+    engine = open_model(model, revision)
+    return engine, Model(engine.manifest, open_tokenizer(engine, tokenizer), connect(engine))

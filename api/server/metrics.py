@@ -1,0 +1,69 @@
+"""Prometheus metrics."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from logitrt.api.client import Client, Listener
+from logitrt.runtime.hosting import Host
+from logitrt.runtime.messages import Report, Request
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_TOTALS = {
+    "prompt_tokens": "Prompt tokens admitted",
+    "cached_tokens": "Prompt tokens that came from the cache",
+    "computed_tokens": "Positions run through the model",
+    "generated_tokens": "Tokens generated",
+    "preemptions": "Sequences put back in the queue for want of cache",
+}
+_LEVELS = {
+    "waiting": ("queue_waiting", "Sequences in the queue"),
+    "running": ("running", "Sequences running"),
+    "kv_tokens_used": ("kv_tokens_used", "Cache slots held by live sequences"),
+    "kv_tokens_total": ("kv_tokens_capacity", "Cache slots"),
+}
+
+
+class MeteredClient(Client):
+    """Times tokens as they arrive from the engine, so that neither streaming nor a slow reader colours the figures."""
+
+    def __init__(self, host: Host, reuse: bool) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.errors = Counter("logitrt_errors", "Failed requests", ["status"], registry=registry)
+        self._first, self._between = (
+            Histogram(f"logitrt_{name}_seconds", name.replace("_", " "), buckets=_SECONDS, registry=registry)
+            for name in ("time_to_first_token", "time_between_tokens")
+        )
+        self._clocks: dict[int, tuple[Histogram, float]] = {}
+        super().__init__(host, reuse)
+        registry.register(self)  # type: ignore[arg-type, unused-ignore]
+
+    def submit(self, work: Sequence[tuple[Request, Listener]]) -> None:
+        if not self.ended:
+            self._clocks.update(dict.fromkeys((request.id for request, _ in work), (self._first, time.monotonic())))
+        super().submit(work)
+
+    def _deliver(self, report: Report) -> None:
+        now = time.monotonic()
+        for request_id in report.drawn_ids:
+            histogram, since = self._clocks[request_id]
+            histogram.observe(now - since)
+            self._clocks[request_id] = (self._between, now)
+        for finish in report.finished:
+            del self._clocks[finish.id]
+        super()._deliver(report)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.stats
+        for key, meaning in _TOTALS.items():
+            yield CounterMetricFamily(f"logitrt_{key}", meaning, stats[key])
+        for key, (name, meaning) in _LEVELS.items():
+            yield GaugeMetricFamily(f"logitrt_{name}", meaning, stats[key])
+        used, hits = (
+            stats["kv_tokens_used"] / stats["kv_tokens_total"],
+            stats["cached_tokens"] / (stats["prompt_tokens"] or 1),
+        )
+        yield GaugeMetricFamily("logitrt_cache_usage_ratio", "The share of cache slots held", used)
+        yield GaugeMetricFamily("logitrt_cache_hit_ratio", "The share of prompt tokens that came from the cache", hits)

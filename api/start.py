@@ -1,0 +1,40 @@
+"""From a call's inputs to running generations. Every input is checked before any starts."""
+
+from typing import Any
+
+from logitrt.api.generation import Generation
+from logitrt.api.model import Model
+from logitrt.api.outputs import RequestOutput
+from logitrt.api.params import SamplingParams
+from logitrt.api.plan import Plan
+from logitrt.api.prompts import read_prompts
+
+
+def prepare(
+    model: Model,
+    items: list[Any],
+    params: Any,
+    *,
+    logprobs: bool | int | None = None,
+    streaming: bool = False,
+    templated: bool = False,
+) -> list[Generation]:
+    if isinstance(params, list | tuple):
+        if len(params) != len(items):
+            raise ValueError(f"there are {len(items)} inputs but {len(params)} sampling_params; give one, or one each")
+        plans = [Plan(model, each, logprobs) for each in params]
+    else:
+        plans = [Plan(model, SamplingParams() if params is None else params, logprobs)] * len(items)
+    # A template writes its own special tokens.
+    prompts = read_prompts(model, items, [plan.params.add_special_tokens and not templated for plan in plans])
+    return [
+        Generation(plan, f"prompt {index}", prompt, streaming)
+        for index, (plan, prompt) in enumerate(zip(plans, prompts, strict=True))
+    ]
+
+
+def start(model: Model, generations: list[Generation], owner: object = None) -> list[RequestOutput]:
+    """`owner` is kept alive until they finish."""
+    outputs = [RequestOutput(generation, owner) for generation in generations]
+    model.client.submit([pair for generation in generations for pair in generation.work])
+    return outputs
