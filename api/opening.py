@@ -23,10 +23,8 @@ def engine_options(
     max_seq_len: int | None,
     kv_cache_config: KvCacheConfig | None,
     use_cuda_graph: bool,
-    deterministic: bool = False,
+    deterministic: bool,
 ) -> EngineOptions:
-    if checks.flag("deterministic", deterministic):
-        raise ValueError("deterministic=True is not supported; leave it out")
     if not isinstance(kv_cache_config, KvCacheConfig | None):
         raise ValueError(f"kv_cache_config must be a KvCacheConfig, not {kv_cache_config!r}")
     cache = KvCacheConfig(**vars(kv_cache_config or KvCacheConfig()))
@@ -40,8 +38,9 @@ def engine_options(
         memory_fraction=cache.free_gpu_memory_fraction or EngineOptions.memory_fraction,
         reuse=cache.enable_block_reuse,
         use_cuda_graph=checks.flag("use_cuda_graph", use_cuda_graph),
+        deterministic=checks.flag("deterministic", deterministic),
     )
-    choose_backend(options.backend, options.dtype)  # refuse now, not after a download and a build
+    choose_backend(options)  # refuse now, not after a download and a build
     return options
 
 

@@ -21,7 +21,7 @@ from logitrt.plugins import disk_cache
 from logitrt.plugins.arrays import DTYPES
 
 logger = logging.getLogger("logitrt")
-BACKENDS = ("auto", "tensorrt", "onnxruntime")
+BACKENDS = ("auto", "tensorrt", "cublas", "onnxruntime")
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _CONVERSION = 1  # raise it when a checkpoint would be converted differently, so that cached engines are built again
 
@@ -66,7 +66,7 @@ def build_engine(
         manifest = replace(
             manifest, dtype=dtype or manifest.dtype, max_num_tokens=max_num_tokens or manifest.max_num_tokens, plans={}
         )
-        if backend != "onnxruntime":
+        if backend in ("auto", "tensorrt"):
             try:
                 manifest = _with_plans(manifest, draft, progress)
             except TensorRtError as error:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from logitrt.build.spec import ModelSpec
-from logitrt.build.stages import Stage, define, stored_name, weight_dtype
+from logitrt.build.stages import Stage, define, weight_dtype, weight_shape
 from logitrt.plugins.arrays import DTYPES
 from logitrt.plugins.logprobs import NORMALISER_WORDS, padded_vocab, record_capacity
 from logitrt.plugins.records import HEAD_ROW
@@ -42,7 +42,6 @@ class Lowering(Nodes):
         super().__init__()
         self._spec, self._source = spec, source
         self._dtype = ir.DataType.from_numpy(DTYPES[dtype])
-        self._stored = spec.weight_shapes()
 
     def _widen(self, x: ir.Value) -> ir.Value:
         return x if self._dtype == FLOAT else self.emit("Cast", x, to=FLOAT)
@@ -70,7 +69,7 @@ class Lowering(Nodes):
             x = self._narrow(self.emit("Gemm", *map(self._widen, operands), transB=1))
         else:
             x = self.emit("Gemm", *operands, transB=1)
-        if stored_name(f"{module}.bias", int(module.startswith("this.")), self._spec) in self._stored:
+        if weight_shape(f"{module}.bias", self._spec):
             x = self.emit("Add", x, self._source(f"{module}.bias"))
         return x
 
@@ -119,8 +118,7 @@ def stage_tensors(spec: ModelSpec, dtype: str) -> dict[str, tuple[str, int]]:
 
 def stage_graph(stage: Stage, spec: ModelSpec, dtype: str, *, with_plugin: bool = False) -> bytes:
     """A stage whose weights are inputs, so that one plan serves every layer. The head may end in the logprob plugin."""
-    flowing, stored = stage_tensors(spec, dtype), spec.weight_shapes()
-    stored[spec.head_weight] = (padded_vocab(spec.vocab_size), spec.hidden_size)
+    flowing = stage_tensors(spec, dtype)
     inputs: list[ir.Value] = []
 
     def declare(value: ir.Value, name: str, element: ir.DataType, shape: Sequence[int | str]) -> ir.Value:
@@ -130,7 +128,7 @@ def stage_graph(stage: Stage, spec: ModelSpec, dtype: str, *, with_plugin: bool 
     def typed(value: ir.Value, name: str) -> ir.Value:
         if name in flowing:
             return declare(value, name, ir.DataType.from_numpy(DTYPES[flowing[name][0]]), [ROWS, flowing[name][1]])
-        shape = stored[stored_name(name, int(name.startswith("this.")), spec)]
+        shape = (padded_vocab(spec.vocab_size), spec.hidden_size) if name == "head.weight" else weight_shape(name, spec)
         return declare(value, name, ir.DataType.from_numpy(DTYPES[weight_dtype(name, dtype)]), shape)
 
     def source(name: str) -> ir.Value:

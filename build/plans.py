@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from logitrt.build.onnx_stages import stage_graph
 from logitrt.build.spec import ModelSpec
@@ -17,7 +17,7 @@ logger = logging.getLogger("logitrt")
 HEAD_TILE_ROWS = 256
 DEFAULT_MAX_NUM_TOKENS = 8192
 HEAD_WITH_PLUGIN = "head_logprobs"
-_TUNED_ROWS = 256
+_DECODE_ROWS = 256
 
 
 class TensorRtError(RuntimeError):
@@ -53,11 +53,25 @@ def tensorrt_log(trt: Any) -> Any:
     return Log()
 
 
+class Profile(NamedTuple):
+    """Numbers of rows."""
+
+    least: int
+    usual: int
+    most: int
+
+
 @dataclass(frozen=True)
 class PlanRecipe:
     graph: bytes
     max_rows: int
     with_plugin: bool = False
+
+    @property
+    def profiles(self) -> list[Profile]:
+        """Decoding is bound by memory and prefill by arithmetic, so each is tuned for itself."""
+        decode = Profile(1, min(16, self.max_rows), min(_DECODE_ROWS, self.max_rows))
+        return [decode, *[Profile(decode.most + 1, self.max_rows, self.max_rows)] * (self.max_rows > decode.most)]
 
     def key(self, trt: ModuleType) -> str:
         """Covers all that a plan depends on. TensorRT-RTX plans suit any GPU; the others are tuned on one."""
@@ -67,7 +81,7 @@ class PlanRecipe:
                 gpu = find_gpu().name
             except CudaError as error:
                 raise TensorRtError(f"full TensorRT builds plans only on a GPU, and {error}") from None
-        return disk_cache.digest(self.graph, self.max_rows, trt.__name__, trt.__version__, gpu)
+        return disk_cache.digest(self.graph, self.profiles, trt.__name__, trt.__version__, gpu)
 
     def network(self, trt: Any) -> tuple[Any, Any, Any, Any]:
         """The builder, network and config, and the parser that owns the network's constants."""
@@ -79,13 +93,14 @@ class PlanRecipe:
         parser = trt.OnnxParser(network, log)
         if not parser.parse(self.graph):
             raise TensorRtError(f"TensorRT cannot read a stage: {parser.get_error(0)}")
-        config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+        config = builder.create_builder_config()
         config.clear_flag(trt.BuilderFlag.TF32)  # float32 means float32
-        for tensor in map(network.get_input, range(network.num_inputs)):
-            if tensor.shape[0] == -1:
-                row_counts = (1, min(_TUNED_ROWS, self.max_rows), self.max_rows)
-                profile.set_shape(tensor.name, *((rows, tensor.shape[1]) for rows in row_counts))
-        config.add_optimization_profile(profile)
+        for row_counts in self.profiles:
+            profile = builder.create_optimization_profile()
+            for tensor in map(network.get_input, range(network.num_inputs)):
+                if tensor.shape[0] == -1:
+                    profile.set_shape(tensor.name, *((rows, tensor.shape[1]) for rows in row_counts))
+            config.add_optimization_profile(profile)
         return builder, network, config, parser
 
     def build(self, trt: ModuleType) -> bytes:

@@ -61,6 +61,11 @@ def stored_name(weight: str, index: int, spec: ModelSpec) -> str:
     return weight.replace("this.", f"layers.{index - 1}.").replace("next.", f"layers.{index}.")
 
 
+def weight_shape(weight: str, spec: ModelSpec) -> tuple[int, ...]:
+    """The shape of a stage's weight, which is the same in every layer; empty if the model has no such weight."""
+    return spec.weight_shapes().get(stored_name(weight, int(weight.startswith("this.")), spec), ())
+
+
 def weight_dtype(name: str, dtype: str) -> str:
     """What a weight is held as while the model runs in `dtype`."""
     return "float32" if "norm." in name or name == "positions.weight" else dtype

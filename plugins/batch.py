@@ -9,7 +9,7 @@ from logitrt.plugins.arrays import Array
 ID, ROW, POSITION, SLOT = range(4)
 LAST_SAMPLED = -1  # as an id: the token last drawn for this row, which the host may not have seen yet
 NO_WRITE = -1  # as a slot: this position's K/V are in the pool already, perhaps shared
-HEADER_WORDS = 8
+HEADER_WORDS = 10
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Batch:
         return np.cumsum(self.counts) - self.counts
 
 
-def pack_step(tokens: Array, table_edits: Array, tiles: Array, merges: Array) -> Array:
+def pack_step(tokens: Array, table_edits: Array, shared_tiles: Array, tiles: Array, merges: Array) -> Array:
     """The int32 words of a `Step` struct and its arrays."""
     header, at = [], HEADER_WORDS
-    arrays = (tokens, table_edits, tiles, merges)
+    arrays = (tokens, table_edits, shared_tiles, tiles, merges)
     for array in arrays:
         header += [len(array), at]
         at += array.size

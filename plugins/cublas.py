@@ -1,10 +1,15 @@
-"""Matrix products through cuBLASLt, accumulated in fp32."""
+"""Matrix products through cuBLASLt, accumulated in fp32.
+
+Split-K is ruled out. That is what makes a row's bits the same at every number of rows, and it costs nothing measurable.
+"""
 
 import numpy as np
 
+from logitrt.plugins.arrays import Array
 from logitrt.plugins.cuda import CudaDevice
 
-_WORKSPACE_BYTES = 2**22
+_WORKSPACE_BYTES = 1024  # too little for any algorithm that keeps partial sums
+_HEURISTIC_BYTES = 96  # a cublasLtMatmulHeuristicResult_t, which starts with its algorithm
 
 
 class Cublas:
@@ -30,6 +35,28 @@ class Cublas:
         transpose = np.array([cublas.Operation.T], np.int32)
         cublasLt.matmul_desc_set_attribute(operation, cublasLt.MatmulDescAttribute.TRANSA, transpose.ctypes.data, 4)
 
+        self._algorithms: dict[tuple[int, ...], Array] = {}
+        self._preference = preference = cublasLt.matmul_preference_create()
+        device.on_close(lambda: cublasLt.matmul_preference_destroy(preference))
+        for attribute, value in (
+            (cublasLt.MatmulPreferenceAttribute.MAX_WORKSPACE_BYTES, np.array([_WORKSPACE_BYTES], np.uint64)),
+            (
+                cublasLt.MatmulPreferenceAttribute.REDUCTION_SCHEME_MASK,
+                np.array([cublasLt.ReductionScheme.NONE], np.uint32),
+            ),
+        ):
+            cublasLt.matmul_preference_set_attribute(preference, attribute, value.ctypes.data, value.nbytes)
+
+    def _algorithm(self, *layouts: int) -> int:
+        if layouts not in self._algorithms:
+            result, found = np.zeros(_HEURISTIC_BYTES // 8, np.uint64), np.zeros(1, np.int32)
+            asked = (self._handle, self._operation, *layouts, self._preference, 1)
+            self._lt.matmul_algo_get_heuristic(*asked, result.ctypes.data, found.ctypes.data)
+            if not found[0]:
+                raise RuntimeError("cuBLASLt has no algorithm without split-K for one of this model's products")
+            self._algorithms[layouts] = result
+        return self._algorithms[layouts].ctypes.data
+
     def _layout(self, dtype: str, rows: int, columns: int) -> int:
         """cuBLAS is column-major, so it sees our [rows, columns] as their transpose."""
         key = (dtype, rows, columns)
@@ -45,5 +72,8 @@ class Cublas:
         b = (x, self._layout(dtype, rows, inputs))
         c = (out, self._layout(out_dtype, rows, outputs))
         alpha, beta = self._one.ctypes.data, self._zero.ctypes.data
+        algorithm = self._algorithm(a[1], b[1], c[1], c[1])
         scratch = (self._workspace, _WORKSPACE_BYTES)
-        self._lt.matmul(self._handle, self._operation, alpha, *a, *b, beta, *c, *c, 0, *scratch, self._device.stream)
+        self._lt.matmul(
+            self._handle, self._operation, alpha, *a, *b, beta, *c, *c, algorithm, *scratch, self._device.stream
+        )

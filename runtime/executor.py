@@ -26,6 +26,7 @@ class Step:
 class Executor(Protocol):
     limits: Limits
     depth: int  # how many steps may be in flight
+    step_sizes: list[int]  # numbers of tokens that between them take every path through its libraries
 
     def launch(self, step: Step) -> Callable[[], Array]:
         """Steps run in the order launched. The result waits, and gives the head rows' records end to end."""

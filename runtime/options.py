@@ -21,6 +21,7 @@ class EngineOptions:
     memory_fraction: float = 0.9
     reuse: bool = True
     use_cuda_graph: bool = True
+    deterministic: bool = False
 
     def wished_limits(self, manifest: Manifest, default_num_tokens: int, default_kv_tokens: int) -> Limits:
         """The limits if memory were no object."""

@@ -44,7 +44,7 @@ def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Com
 
 
 build_options = _together(
-    option("--backend", default="auto", metavar="B", help="auto, tensorrt or onnxruntime."),
+    option("--backend", default="auto", metavar="B", help="auto, tensorrt, cublas or onnxruntime."),
     option("--dtype", default="auto", metavar="D", help="auto, float16, bfloat16 or float32."),
     option("--max-num-tokens", type=POSITIVE, metavar="N", help="The most tokens computed in one step."),
     option("--revision", metavar="R", help="A branch, tag or commit of a hub model."),
@@ -58,6 +58,7 @@ engine_options = _together(
     option("--free-gpu-memory-fraction", type=float, metavar="F", help="The pool's share of free memory (0.9)."),
     option("--block-reuse/--no-block-reuse", default=True, help="Compute shared prefixes once."),
     option("--cuda-graph/--no-cuda-graph", default=True, help="Run GPU steps as CUDA graphs."),
+    option("--deterministic", is_flag=True, help="The same bits in any batch."),
 )
 
 

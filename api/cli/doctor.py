@@ -12,6 +12,7 @@ from logitrt.plugins.cuda import CudaError, find_gpu, has_driver
 from logitrt.plugins.disk_cache import cache_root
 from logitrt.plugins.tensorrt_plugin import accepts_plugins
 from logitrt.runtime.backends import choose_backend, host
+from logitrt.runtime.options import EngineOptions
 
 
 def _version(package: str) -> str:
@@ -39,9 +40,10 @@ def doctor() -> None:
     except TensorRtError as error:
         lines["TensorRT"] = f"none: {error}"
     lines["cuda-python"] = _version("cuda-bindings")
+    lines["nvmath-python"] = _version("nvmath-python")
     lines["ONNX Runtime"] = f"{_version('onnxruntime')}, {host.thread_count()} threads"
     lines["Cache"] = str(cache_root())
-    choice = choose_backend("auto", None)
+    choice = choose_backend(EngineOptions())
     lines["Back end"] = f"{choice.backend}: {choice.reason}"
     if choice.backend == "tensorrt":
         lines["To install"] = "nothing"
@@ -50,4 +52,4 @@ def doctor() -> None:
     else:
         lines["To install"] = 'nothing for the CPU. For an NVIDIA GPU: driver 580 or later, and pip install ".[rtx]"'
     for name, value in lines.items():
-        click.echo(f"{name:<13} {value}")
+        click.echo(f"{name:<14} {value}")

@@ -1,4 +1,4 @@
-// Paged causal attention for a packed batch: write_kv, then attend, then merge_splits.
+// Paged causal attention for a packed batch: write_kv, attend for shared prefixes, attend, then merge_splits.
 //
 // Keys are cut into splits of SPLIT_KEYS at absolute positions. Each split is reduced from nothing and folded into
 // the total in order, whether one block walks through them all or each has its own. So a token's bits do not depend
@@ -14,8 +14,13 @@
 #define SLOT_SIZE ((i64)2 * KV_HEADS * WIDTH)
 #define NO_PEAK -1e30f  // finite, so that a split with every key masked folds in as nothing
 
+// One query row's unfinished total.
+struct Carry {
+  float peak, sum, values[WIDTH];
+};
+
 struct Partial {
-  float peak[16], sum[16], values[16][WIDTH];
+  Carry rows[16];
 };
 
 // Rotates Q and K, and puts Q in `queries` [tokens, HEADS, WIDTH] and K and V in `pool` [slots, 2, KV_HEADS, WIDTH].
@@ -214,10 +219,10 @@ __device__ inline void fetch_keys(const Scalar* pool, const int* slots, int firs
 // The grid is fixed, so that it can sit in a CUDA graph: blocks stride over (tile, K/V head) pairs.
 extern "C" __global__ void __launch_bounds__(THREADS)
     attend(const Step* step, const Scalar* queries, const Scalar* pool, const int* table, i64 table_width, float scale,
-           Partial* partials, Scalar* attended) {
+           i64 shared, Carry* carries, Partial* partials, Scalar* attended) {
   int warp_row = threadIdx.x / 32 * 16, own_row = warp_row + threadIdx.x % 32 / 4, own_column = threadIdx.x % 4 * 2;
-  for (int work = blockIdx.x; work < step->num_tiles * KV_HEADS; work += gridDim.x) {
-    Tile tile = step->tiles()[work / KV_HEADS];
+  for (int work = blockIdx.x; work < (shared ? step->num_shared : step->num_tiles) * KV_HEADS; work += gridDim.x) {
+    Tile tile = (shared ? step->shared() : step->tiles())[work / KV_HEADS];
     int kv_head = work % KV_HEADS;
     const Scalar* head_pool = pool + kv_head * WIDTH;
     const int* slots = table + tile.table_row * table_width;
@@ -230,6 +235,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Queries own(queries + query_index(tile, kv_head, rows[0]) * WIDTH,
                 queries + query_index(tile, kv_head, rows[1]) * WIDTH);
     Softmax total, split;
+    if (tile.partial == FROM_CARRY) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const Carry& carry = carries[query_index(tile, kv_head, rows[h])];
+        total.peak[h] = carry.peak, total.sum[h] = carry.sum;
+#pragma unroll
+        for (int i = 0; i < WIDTH / 4; ++i) total.values[i / 2][2 * h + i % 2] = carry.values[i / 2 * 8 + own_column + i % 2];
+      }
+    }
 
     for (int first_key = tile.key_begin; first_key < tile.key_end; first_key += TILE_KEYS) {
       int next_key = first_key + TILE_KEYS;
@@ -258,18 +272,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int h = 0; h < 2; ++h) {
       int row = own_row + 8 * h;
       if (row >= tile.rows) continue;
-      Partial* partial = tile.partial < 0 ? nullptr : partials + tile.partial * KV_HEADS + kv_head;
-      Scalar* out = attended + query_index(tile, kv_head, row) * HEAD_DIM;
-      if (partial && own_column == 0) {
-        partial->peak[row] = total.peak[h];
-        partial->sum[row] = total.sum[h];
-      }
+      i64 query = query_index(tile, kv_head, row);
+      Carry* kept = tile.partial == TO_CARRY ? carries + query : nullptr;
+      if (tile.partial >= 0) kept = partials[tile.partial * KV_HEADS + kv_head].rows + row;
+      Scalar* out = attended + query * HEAD_DIM;
+      if (kept && own_column == 0) kept->peak = total.peak[h], kept->sum = total.sum[h];
 #pragma unroll
       for (int i = 0; i < WIDTH / 4; ++i) {
         int d = i / 2 * 8 + own_column + i % 2;
         float value = total.values[i / 2][2 * h + i % 2];
-        if (partial)
-          partial->values[row][d] = value;
+        if (kept)
+          kept->values[d] = value;
         else if (d < HEAD_DIM)
           out[d] = narrow(value * (1.0f / total.sum[h]));
       }
@@ -288,11 +301,11 @@ extern "C" __global__ void __launch_bounds__(256)
       float peak = NO_PEAK, sum = 0.0f, value = 0.0f;
 #pragma unroll 4
       for (int split = 0; split < merge.splits; ++split) {
-        const Partial& partial = partials[(tile.partial + split) * KV_HEADS + kv_head];
-        Fold fold(peak, partial.peak[row]);
+        const Carry& partial = partials[(tile.partial + split) * KV_HEADS + kv_head].rows[row];
+        Fold fold(peak, partial.peak);
         peak = fold.peak;
-        sum = fold(sum, partial.sum[row]);
-        value = fold(value, partial.values[row][d]);
+        sum = fold(sum, partial.sum);
+        value = fold(value, partial.values[d]);
       }
       attended[query_index(tile, kv_head, row) * HEAD_DIM + d] = narrow(value * (1.0f / sum));
     }

@@ -17,7 +17,13 @@ struct TableEdit {
 struct Tile {
   int token, position;  // of the sequence's first token in this step
   int table_row, first_row, rows, key_begin, key_end;
-  int partial;  // where the result waits to be merged, or negative if it is final
+  int partial;  // where the result waits to be merged, or one of these:
+};
+
+enum {
+  FINAL = -1,
+  TO_CARRY = -2,    // the rows are several sequences' and the keys a prefix that they share; the total is kept
+  FROM_CARRY = -3,  // starts from that total, and is final
 };
 
 struct Merge {
@@ -25,10 +31,11 @@ struct Merge {
 };
 
 struct Step {
-  int num_tokens, tokens_at, num_edits, edits_at, num_tiles, tiles_at, num_merges, merges_at;
+  int num_tokens, tokens_at, num_edits, edits_at, num_shared, shared_at, num_tiles, tiles_at, num_merges, merges_at;
 
   __device__ const Token* tokens() const { return (const Token*)((const int*)this + tokens_at); }
   __device__ const TableEdit* edits() const { return (const TableEdit*)((const int*)this + edits_at); }
+  __device__ const Tile* shared() const { return (const Tile*)((const int*)this + shared_at); }
   __device__ const Tile* tiles() const { return (const Tile*)((const int*)this + tiles_at); }
   __device__ const Merge* merges() const { return (const Merge*)((const int*)this + merges_at); }
 };

@@ -1,11 +1,18 @@
 """Chooses a back end, and opens it."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.plans import TensorRtError, import_tensorrt
-from logitrt.plugins.cuda import CudaError, find_gpu, has_driver
+from logitrt.plugins.cuda import CudaDevice, CudaError, find_gpu, has_driver
+from logitrt.runtime.backends.cublas import CublasStages
+from logitrt.runtime.backends.gpu.executor import GpuExecutor
+from logitrt.runtime.backends.tensorrt import TensorRtStages
+from logitrt.runtime.determinism import check_determinism
 from logitrt.runtime.executor import Executor
 from logitrt.runtime.options import EngineOptions
 
@@ -18,51 +25,86 @@ class Choice:
     reason: str
 
 
-def tensorrt_obstacle() -> str | None:
-    """Why the TensorRT back end cannot run here, if it cannot."""
+def gpu_obstacle() -> str | None:
+    """Why no GPU back end can run here, if none can."""
     try:
-        gpu = find_gpu()
-        if gpu.obstacle:
-            return gpu.obstacle
+        return find_gpu().obstacle
+    except CudaError as error:
+        return str(error)
+
+
+def tensorrt_obstacle() -> str | None:
+    if obstacle := gpu_obstacle():
+        return obstacle
+    try:
         trt = import_tensorrt()
-    except (CudaError, TensorRtError) as error:
+    except TensorRtError as error:
         return str(error)
     version = tuple(int(part) for part in trt.__version__.split(".")[:2])
-    if trt.__name__ == "tensorrt_rtx" and version >= (1, 7) and gpu.architecture == 90:
+    if trt.__name__ == "tensorrt_rtx" and version >= (1, 7) and find_gpu().architecture == 90:
         return f"TensorRT-RTX {trt.__version__} refuses Hopper GPUs; install 'tensorrt-rtx<1.7'"
     return None
 
 
-def choose_backend(backend: str, dtype: str | None) -> Choice:
-    """A back end asked for by name never falls back."""
-    if backend == "onnxruntime":
-        return Choice(backend, "it was asked for")
-    obstacle = tensorrt_obstacle()
-    if obstacle is None:
-        return Choice("tensorrt", f"found {find_gpu().name} and {import_tensorrt().__name__}")
+def _obstacle(backend: str, options: EngineOptions) -> str | None:
     if backend == "tensorrt":
-        raise ValueError(f"backend='tensorrt' is not available: {obstacle}; backend='onnxruntime' runs on the CPU")
-    if dtype not in (None, "float32"):
-        raise ValueError(f"dtype={dtype!r} needs a GPU, but {obstacle}; leave dtype out to run in float32 on the CPU")
-    return Choice("onnxruntime", obstacle)
+        varies = "TensorRT cannot keep deterministic=True" if options.deterministic else None
+        return tensorrt_obstacle() or varies
+    if backend == "cublas":
+        return gpu_obstacle() or (None if find_spec("nvmath") else "nvmath-python is missing; install the `cuda` extra")
+    return None if options.dtype in (None, "float32") else f"dtype={options.dtype!r} needs a GPU"
+
+
+def choose_backend(options: EngineOptions, tensorrt_failure: str | None = None) -> Choice:
+    """The first that can do what was asked. A back end asked for by name never falls back."""
+    if options.backend != "auto":
+        if obstacle := _obstacle(options.backend, options):
+            raise ValueError(
+                f"backend={options.backend!r} is not available: {obstacle}; leave backend out to pick one that is"
+            )
+        return Choice(options.backend, "it was asked for")
+    obstacles: dict[str, None] = {}
+    for backend in ("tensorrt", "cublas", "onnxruntime"):
+        obstacle = (backend == "tensorrt" and tensorrt_failure) or _obstacle(backend, options)
+        if obstacle is None:
+            return Choice(backend, "; ".join(obstacles) or f"found {find_gpu().name} and {import_tensorrt().__name__}")
+        obstacles[obstacle] = None
+    *why, need = obstacles
+    raise ValueError(f"{need}, but {'; '.join(why)}; leave dtype out to run in float32 on the CPU")
+
+
+def _open(backend: str, engine: EngineFolder, options: EngineOptions) -> Executor:
+    executor: Executor
+    close: Callable[[], None] | None = None
+    try:
+        if backend == "onnxruntime":
+            from logitrt.runtime.backends.onnxruntime import OnnxRuntimeExecutor
+
+            executor = OnnxRuntimeExecutor(engine, options)
+        else:
+            device = CudaDevice()
+            close, stages = device.close, TensorRtStages if backend == "tensorrt" else CublasStages
+            executor = GpuExecutor(device, engine, options, partial(stages, device, engine))
+        if options.deterministic:
+            check_determinism(executor, engine.spec.vocab_size, backend)
+    except BaseException:
+        if close:
+            close()
+        raise
+    return executor
 
 
 def open_executor(engine: EngineFolder, options: EngineOptions) -> tuple[str, Executor]:
-    choice = choose_backend(options.backend, options.dtype)
-    if choice.backend == "tensorrt":
-        from logitrt.runtime.backends.tensorrt import open_tensorrt
-
-        try:
-            executor = open_tensorrt(engine, options)
-        except TensorRtError as error:
-            if options.backend == "tensorrt" or options.dtype not in (None, "float32"):
-                raise
-            choice = Choice("onnxruntime", str(error))
-        else:
-            logger.info("using the tensorrt back end: %s", choice.reason)
-            return choice.backend, executor
-    from logitrt.runtime.backends.onnxruntime import OnnxRuntimeExecutor
-
-    gpu_unused = options.backend == "auto" and has_driver()
-    logger.log(logging.WARNING if gpu_unused else logging.INFO, "using the onnxruntime back end: %s", choice.reason)
-    return choice.backend, OnnxRuntimeExecutor(engine, options)
+    choice = choose_backend(options)
+    try:
+        executor = _open(choice.backend, engine, options)
+    except TensorRtError as error:
+        if options.backend != "auto":
+            raise
+        choice = choose_backend(options, tensorrt_failure=str(error))
+        executor = _open(choice.backend, engine, options)
+    gpu_unused = options.backend == "auto" and choice.backend == "onnxruntime" and has_driver()
+    logger.log(
+        logging.WARNING if gpu_unused else logging.INFO, "using the %s back end: %s", choice.backend, choice.reason
+    )
+    return choice.backend, executor

@@ -1,7 +1,9 @@
 """The CPU back end: dense stages in ONNX Runtime, in fp32, with the plugins' NumPy versions between them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import onnxruntime
@@ -11,7 +13,7 @@ from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.manifest import WEIGHTS
 from logitrt.build.stages import Stage, body_stages
 from logitrt.plugins.arrays import Array
-from logitrt.plugins.attention import Attention, Blocks
+from logitrt.plugins.attention import TILE_KEYS, Attention, Blocks
 from logitrt.plugins.batch import ID, POSITION, ROW
 from logitrt.plugins.head import answer_rows
 from logitrt.runtime.backends import host
@@ -25,6 +27,17 @@ DEFAULT_KV_TOKENS = 32768
 _THREADS_IN_ALL_POOLS = 1024
 
 
+@cache
+def _register_arena() -> None:
+    """One arena for the sessions that ask for it.
+
+    An arena each would keep a step's activations once per layer. With none, malloc fragments by hundreds of MB.
+    """
+    kind, default = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    with suppress(RuntimeError):  # the application has registered its own, which will do
+        onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, default), None)
+
+
 def _open_sessions(engine: EngineFolder) -> list[onnxruntime.InferenceSession]:
     """One for each stage of the body, then the head's, then attention's.
 
@@ -36,8 +49,10 @@ def _open_sessions(engine: EngineFolder) -> list[onnxruntime.InferenceSession]:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = host.thread_count(most=max(1, _THREADS_IN_ALL_POOLS // len(graphs)))
     settings.add_session_config_entry("session.force_spinning_stop", "1")  # or each pool would slow the next
-    # Either would keep a step's activations once for every session.
-    settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
+    _register_arena()
+    settings.add_session_config_entry("session.use_env_allocators", "1")
+    settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # freed with the session
+    settings.enable_mem_pattern = False  # it would keep a plan for every number of rows that it has seen
     settings.log_severity_level = 3
     folder = (engine.path / WEIGHTS).resolve().parent
     settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
@@ -55,6 +70,7 @@ class OnnxRuntimeExecutor:
         self._positions = engine.weights["positions.weight"].map() if spec.learned_positions else None
         token_bytes = 4 * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim
         self.limits = replace(wished, kv_tokens=options.pool_tokens(wished, host.free_memory(), token_bytes))
+        self.step_sizes = [size for size in (1, 2, 3, 5, 6, 7, 13, 64, 171) if size <= wished.max_num_tokens]
         pool_shape = (self.limits.kv_tokens, 2, spec.num_kv_heads, spec.head_dim)
         self._pools = [np.zeros(pool_shape, np.float32) for _ in range(spec.num_layers)]
         self._table = np.zeros((wished.max_batch_size, wished.max_seq_len), np.int32)
@@ -90,4 +106,10 @@ class OnnxRuntimeExecutor:
         return lambda: records
 
     def close(self) -> None:
-        self._body, self._head, self._mixer, self._pools = [], None, None, []
+        mixer, self._body, self._head, self._mixer, self._pools = self._mixer, [], None, None, []
+        # The arena outlives the sessions, and gives its free memory back only at the end of a run that asks.
+        shrinking = onnxruntime.RunOptions()
+        shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        one, cells = np.zeros((1, 1), np.float32), np.zeros((1, 1, TILE_KEYS), np.int32)
+        blocks = Blocks(cells[..., :1], cells, cells.astype(np.float32))
+        mixer.run(None, {"queries": one, "keys": one, "values": one, **vars(blocks)}, shrinking)

@@ -5,22 +5,27 @@ from functools import partial
 from typing import Any
 
 from logitrt.build.engine_folder import EngineFolder
-from logitrt.build.plans import HEAD_WITH_PLUGIN, PlanRecipe, TensorRtError, import_tensorrt, plan_recipes, tensorrt_log
+from logitrt.build.plans import (
+    HEAD_WITH_PLUGIN,
+    PlanRecipe,
+    Profile,
+    TensorRtError,
+    import_tensorrt,
+    plan_recipes,
+    tensorrt_log,
+)
 from logitrt.build.stages import Stage, body_stages
 from logitrt.plugins import disk_cache, tensorrt_plugin
-from logitrt.plugins.cublas import Cublas
 from logitrt.plugins.cuda import CudaDevice
-from logitrt.plugins.logprobs import padded_vocab
+from logitrt.runtime.backends import cublas
 from logitrt.runtime.backends.gpu.dense import HeadOption, RunStage
-from logitrt.runtime.backends.gpu.executor import GpuExecutor
-from logitrt.runtime.options import EngineOptions
 
 
 class _Plan:
     """One engine, with a context for each number of rows: a captured graph keeps using its context's state."""
 
-    def __init__(self, trt: Any, runtime: Any, plan: bytes, device: CudaDevice) -> None:
-        self._trt, self._device = trt, device
+    def __init__(self, trt: Any, runtime: Any, plan: bytes, profiles: list[Profile], device: CudaDevice) -> None:
+        self._trt, self._profiles, self._device = trt, profiles, device
         self._engine = runtime.deserialize_cuda_engine(plan)
         self._require(self._engine is not None, "load a plan")
         self.workspace_size: int = self._engine.device_memory_size_v2
@@ -50,6 +55,8 @@ class _Plan:
     def _new_context(self, rows: int) -> Any:
         context = self._engine.create_execution_context(self._config)
         self._require(context is not None, "create an execution context")
+        if index := next(i for i, profile in enumerate(self._profiles) if rows <= profile.most):
+            self._require(context.set_optimization_profile_async(index, self._device.stream), "select a profile")
         context.set_device_memory(self.workspace, self.workspace_size)
         for name in self._names:
             shape = tuple(self._engine.get_tensor_shape(name))
@@ -77,7 +84,7 @@ class TensorRtStages:
     """`gpu.dense.DenseStages`."""
 
     def __init__(self, device: CudaDevice, engine: EngineFolder, dtype: str, max_num_tokens: int) -> None:
-        self._device, self._engine, self._dtype = device, engine, dtype
+        self._device, self._engine = device, engine
         self._trt: Any = import_tensorrt()
         self._runtime = self._trt.Runtime(tensorrt_log(self._trt))
         recipes = plan_recipes(self._trt, engine.spec, dtype, max_num_tokens)
@@ -89,7 +96,7 @@ class TensorRtStages:
             plan.workspace = self._workspace
         self.heads = [
             HeadOption("its TensorRT plan", partial(self._open_head, recipes[Stage.HEAD])),
-            HeadOption("cuBLASLt", self._open_cublas_head),
+            cublas.head_option(engine.spec, dtype, lambda: cublas.Cublas(device)),
         ]
         if recipe := recipes.get(HEAD_WITH_PLUGIN):
             self.heads.insert(
@@ -99,28 +106,10 @@ class TensorRtStages:
     def _load(self, recipe: PlanRecipe) -> _Plan:
         if recipe.with_plugin:
             tensorrt_plugin.register(self._trt)
-        return _Plan(self._trt, self._runtime, self._engine.plan(recipe, self._trt), self._device)
+        return _Plan(self._trt, self._runtime, self._engine.plan(recipe, self._trt), recipe.profiles, self._device)
 
     def _open_head(self, recipe: PlanRecipe) -> RunStage:
         plan = self._load(recipe)
         fits = plan.workspace_size <= self._workspace_size
         plan.workspace = self._workspace if fits else self._device.allocate(plan.workspace_size)
         return plan
-
-    def _open_cublas_head(self) -> RunStage:
-        cublas, spec = Cublas(self._device), self._engine.spec
-
-        def run(rows: int, address: Callable[[str], int]) -> None:
-            shape = (rows, spec.hidden_size, padded_vocab(spec.vocab_size))
-            cublas.linear(address("hidden"), address("head.weight"), address("logits"), shape, self._dtype, "float32")
-
-        return run
-
-
-def open_tensorrt(engine: EngineFolder, options: EngineOptions) -> GpuExecutor:
-    device = CudaDevice()
-    try:
-        return GpuExecutor(device, engine, options, partial(TensorRtStages, device, engine))
-    except BaseException:
-        device.close()
-        raise

@@ -9,9 +9,14 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.floor import Floor
 from logitrt import LLM, KvCacheConfig
 from logitrt.build.builder import build_engine
 from logitrt.build.hub import locate
+from logitrt.build.manifest import Manifest
+from logitrt.build.spec import ModelSpec
+from logitrt.build.tokenizer_files import load_tokenizer
+from logitrt.runtime.backends import tensorrt_obstacle
 
 SHAPE_1B = {
     "hidden_size": 2048,
@@ -23,6 +28,11 @@ SHAPE_1B = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+SHAPES = {
+    "1b": SHAPE_1B,
+    "8b": SHAPE_1B
+    | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False},
+}
 
 
 @dataclass
@@ -31,6 +41,25 @@ class Bench:
     model: str | None
     rounds: int
     scratch: Path
+    shape: str = "1b"
+    shrink: int = 1
+
+    def sized(self, number: int) -> int:
+        """A workload's size, shrunk when only the benchmark's own code is being tried."""
+        return number if self.shrink == 1 else max(2, number // self.shrink)
+
+    @cached_property
+    def backends(self) -> list[str]:
+        """The default first."""
+        return ["tensorrt"] * (not tensorrt_obstacle()) + ["cublas"] if self.on_gpu else ["onnxruntime"]
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return Manifest.read(self.engine).spec
+
+    @cached_property
+    def floor(self) -> Floor:
+        return Floor(self.spec, self.device, self.dtype)
 
     @property
     def device(self) -> str:
@@ -38,7 +67,7 @@ class Bench:
 
     @property
     def backend(self) -> str:
-        return "tensorrt" if self.on_gpu else "onnxruntime"
+        return self.backends[0]
 
     @property
     def dtype(self) -> str:
@@ -49,24 +78,31 @@ class Bench:
         if self.model or not self.on_gpu:
             return locate(self.model or "HuggingFaceTB/SmolLM2-135M-Instruct")
         with torch.device("cuda"):
-            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE_1B))
-        model.to(torch.bfloat16).save_pretrained(self.scratch / "1b")
-        return self.scratch / "1b"
+            model = transformers.AutoModelForCausalLM.from_config(
+                transformers.LlamaConfig(**SHAPES[self.shape]), dtype=torch.bfloat16
+            )
+        model.save_pretrained(folder := self.scratch / self.shape)
+        load_tokenizer(locate("EleutherAI/pythia-14m", weights=False)).save_pretrained(folder)  # any will do, for text
+        return folder
 
     @cached_property
     def engine(self) -> Path:
-        return build_engine(self.checkpoint, self.scratch / "engine", backend=self.backend, dtype=self.dtype)
+        return build_engine(
+            self.checkpoint, self.scratch / "engine", backend="auto" if self.on_gpu else "onnxruntime", dtype=self.dtype
+        )
 
     @cached_property
     def peer(self) -> Any:
         loaded = transformers.AutoModelForCausalLM.from_pretrained(self.checkpoint, dtype=getattr(torch, self.dtype))
         return loaded.to(self.device).eval()
 
-    def open_llm(self, **options: Any) -> LLM:
-        cache = KvCacheConfig(free_gpu_memory_fraction=0.5)  # the peer needs room too
-        return LLM(self.engine, backend=self.backend, dtype=self.dtype, kv_cache_config=cache, **options)
+    def open_llm(self, backend: str | None = None, kv_tokens: int | None = None, **options: Any) -> LLM:
+        cache = KvCacheConfig(free_gpu_memory_fraction=0.6, max_tokens=kv_tokens)  # the peers need room too
+        if self.shrink > 1:
+            options["max_num_tokens"] = self.sized(8192)
+        return LLM(self.engine, backend=backend or self.backend, dtype=self.dtype, kv_cache_config=cache, **options)
 
     def random_ids(self, lengths: list[int], seed: int) -> list[list[int]]:
         """Each round takes its own seed, so that no cache carries over."""
         rng = np.random.default_rng(seed)
-        return [rng.integers(100, min(self.peer.config.vocab_size, 30000), n).tolist() for n in lengths]
+        return [rng.integers(100, min(self.spec.vocab_size, 30000), n).tolist() for n in lengths]

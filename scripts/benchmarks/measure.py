@@ -1,5 +1,6 @@
 """Times contenders in turns, so that a machine's drifting speed falls on all alike."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -16,16 +17,17 @@ class Row:
     ratio: float  # above 1, we are faster
     spread: tuple[float, float]  # the lowest and highest ratio of any round
     target: float | None
+    note: str = ""
 
     def __str__(self) -> str:
         verdict = (
             ""
             if self.target is None
-            else f"  target {self.target}x: {'met' if self.ratio >= self.target else 'MISSED'}"
+            else f"  target {self.target:.2f}x: {'met' if self.ratio >= self.target else 'MISSED'}"
         )
         return (
-            f"{self.work:<42} {self.ours:>9,.1f} against {self.theirs:>8,.1f} {self.unit} ({self.peer}): "
-            f"{self.ratio:.2f}x ({self.spread[0]:.2f} to {self.spread[1]:.2f}){verdict}"
+            f"{self.work:<48} {self.ours:>9,.1f} against {self.theirs:>8,.1f} {self.unit} ({self.peer}): "
+            f"{self.ratio:.2f}x ({self.spread[0]:.2f} to {self.spread[1]:.2f}){verdict}  {self.note}"
         )
 
 
@@ -41,10 +43,18 @@ def race(contenders: Mapping[str, Callable[[int], object]], rounds: int) -> dict
 
 
 def compare(
-    work: str, ours: list[float], peer: str, theirs: list[float], amount: tuple[float, str] | None, target: float | None
+    work: str,
+    ours: list[float],
+    peer: str,
+    theirs: list[float],
+    amount: tuple[float, str] | None,
+    target: float | None,
+    note: str = "",
 ) -> Row:
-    """Medians. `amount` turns seconds into a rate, such as (64, "tokens")."""
-    ratios = [their / our for our, their in zip(ours, theirs, strict=True)]
+    """Medians. `amount` turns seconds into a rate, such as (64, "tokens"). A floor is given as a single time."""
+    ratios = [their / our for our, their in zip(ours, itertools.cycle(theirs))]
     figures = [amount[0] / statistics.median(t) if amount else statistics.median(t) for t in (ours, theirs)]
     unit = f"{amount[1]}/s" if amount else "s"
-    return Row(work, peer, unit, figures[0], figures[1], statistics.median(ratios), (min(ratios), max(ratios)), target)
+    return Row(
+        work, peer, unit, figures[0], figures[1], statistics.median(ratios), (min(ratios), max(ratios)), target, note
+    )

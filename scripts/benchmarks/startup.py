@@ -34,3 +34,5 @@ def run(bench: Bench) -> Iterator[Row]:
     seconds = race({"ours": lambda _: start(OURS), "peer": lambda _: start(THEIRS)}, bench.rounds)
     target = None if bench.on_gpu else 1
     yield compare("Process start to first token", seconds["ours"], "transformers", seconds["peer"], None, target)
+    if bench.on_gpu:
+        yield compare("Process start to first token", seconds["ours"], "a budget of 10 s", [10], None, 1)

@@ -136,11 +136,12 @@ def test_a_nan_fails_only_the_request_that_met_it(open_llm, tiny, checkpoint, sa
     ("options", "message"),
     [
         ({"backend": "tensorrt"}, "backend='tensorrt' is not available: no GPU here"),
-        ({"backend": "cublas"}, "cublas"),
+        ({"backend": "cublas"}, "backend='cublas' is not available: no GPU here"),
         ({"dtype": "int8"}, "int8"),
         ({"dtype": "bfloat16"}, "dtype='bfloat16' needs a GPU"),
         ({"dtype": "half", "backend": "onnxruntime"}, "float32 only"),
-        ({"deterministic": True}, "deterministic"),
+        ({"deterministic": "yes"}, "deterministic"),
+        ({"backend": "vulkan"}, "vulkan"),
         ({"max_batch_size": 0}, "max_batch_size"),
         ({"max_seq_len": POSITIONS + 1}, "max_seq_len is 321"),
         ({"revision": "main"}, "revision"),
@@ -149,12 +150,12 @@ def test_a_nan_fails_only_the_request_that_met_it(open_llm, tiny, checkpoint, sa
     ],
 )
 def test_bad_engine_options(tiny, monkeypatch, options, message):
-    monkeypatch.setattr(backends, "tensorrt_obstacle", lambda: "no GPU here")
+    monkeypatch.setattr(backends, "gpu_obstacle", lambda: "no GPU here")
     with pytest.raises(ValueError, match=message):
         LLM(tiny(), **options)
 
 
 def test_auto_says_which_back_end_and_why(open_llm, tiny, monkeypatch, caplog):
-    monkeypatch.setattr(backends, "tensorrt_obstacle", lambda: "no GPU here")
+    monkeypatch.setattr(backends, "gpu_obstacle", lambda: "no GPU here")
     assert open_llm(tiny(), backend="auto", dtype="float32").backend == "onnxruntime"
     assert caplog.messages.count("using the onnxruntime back end: no GPU here") == 1

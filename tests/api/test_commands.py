@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from logitrt.api.cli import build_engine, main
 from logitrt.runtime.backends import choose_backend
+from logitrt.runtime.options import EngineOptions
 from support.reference import reference
 
 
@@ -52,8 +53,6 @@ def test_a_mistake_gets_one_line(tiny, command, arguments, named):
 
 
 def test_doctor_names_the_back_end_that_auto_would_use():
-    lines = dict(
-        line.split("  ", 1) for line in run(main, "doctor").stdout.replace("Runtime ", "Runtime  ").splitlines()
-    )
+    lines = dict(line.split("  ", 1) for line in run(main, "doctor").stdout.splitlines())
     assert {"GPU", "Driver", "TensorRT", "To install"} <= set(lines)
-    assert lines["Back end"].strip().startswith(choose_backend("auto", None).backend)
+    assert lines["Back end"].strip().startswith(choose_backend(EngineOptions()).backend)

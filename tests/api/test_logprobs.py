@@ -9,6 +9,7 @@ import pytest
 from logitrt import KvCacheConfig, Logprob, SamplingParams
 from support.checkpoints import POSITIONS, VOCAB
 from support.reference import assert_matches, random_ids, reference, reference_logits
+from support.same_bits import assert_same_bits_everywhere
 
 
 def params(**changes):
@@ -186,3 +187,10 @@ def test_results_behave_like_plain_data(llm):
     assert result.outputs[0].token_logprobs.dtype == np.float32
     for twin in (pickle.loads(pickle.dumps(result)), copy.deepcopy(result)):
         assert twin.finished and repr(twin) == repr(result) and twin.prompt_logprobs == result.prompt_logprobs
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.parametrize("name", ["llama", "llama-biased-tied", "gpt2", "neox"])
+def test_deterministic_keeps_every_bit(open_llm, tiny, monkeypatch, name, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+    assert_same_bits_everywhere(lambda **options: open_llm(tiny(name), deterministic=True, **options), crowd=20)

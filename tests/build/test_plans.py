@@ -57,7 +57,7 @@ def test_inputs_outputs_and_profiles():
         {"hidden": (half, -1, 48), "head.weight": (half, 512, 48)},
         {"logits": (full, -1, 512)},
     ]
-    assert b"out of bounds [1, 1000]" in recipes["middle"].build(trt)
+    assert set(re.findall(rb"out of bounds (\[.*?\])", recipes["middle"].build(trt))) == {b"[1, 256]", b"[257, 1000]"}
     assert b"out of bounds [1, 256]" in recipes["head"].build(trt)
 
 

@@ -10,8 +10,10 @@ import pytest
 from logitrt import LLM, KvCacheConfig, SamplingParams
 from support.checkpoints import GPT2, PYTHIA, SMOL, TEXT, TOLERANCE
 from support.reference import assert_matches, assert_score, random_ids, reference
+from support.same_bits import assert_same_bits_everywhere
 
-BACKENDS = ["onnxruntime", pytest.param("tensorrt", marks=pytest.mark.gpu)]
+GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("tensorrt", "cublas")]
+BACKENDS = ["onnxruntime", *GPU_BACKENDS]
 
 
 @pytest.fixture(scope="module", params=[SMOL, GPT2, PYTHIA])
@@ -41,10 +43,10 @@ def test_alone_batched_chunked_cached_and_preempted(open_llm, built, backend):
         assert result.outputs[0].text == llm.tokenizer.decode(result.outputs[0].token_ids, skip_special_tokens=True)
 
 
-@pytest.mark.gpu
-def test_gpu_error_is_at_most_a_quarter_more_than_transformers(open_llm, built):
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_gpu_error_is_at_most_a_quarter_more_than_transformers(open_llm, built, backend):
     model, folder = built
-    llm, dtype = open_llm(folder, backend="tensorrt"), "bfloat16" if model == SMOL else "float16"
+    llm, dtype = open_llm(folder, backend=backend), "bfloat16" if model == SMOL else "float16"
     sampling = SamplingParams(max_tokens=200, temperature=1.0, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0)
     ours, theirs = [], []
     for result in llm.generate([TEXT[start:] for start in range(0, 100, 10)], sampling):
@@ -60,7 +62,7 @@ def test_gpu_error_is_at_most_a_quarter_more_than_transformers(open_llm, built):
 
 
 def test_the_tensorrt_llm_example(monkeypatch):
-    monkeypatch.setattr("logitrt.runtime.backends.tensorrt_obstacle", lambda: "the tolerance is the CPU's")
+    monkeypatch.setattr("logitrt.runtime.backends.gpu_obstacle", lambda: "the tolerance is the CPU's")
     llm = LLM(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         max_batch_size=2,
@@ -109,3 +111,10 @@ def test_scores_at_real_joins(open_llm, built):
         assert [score.tokens for score in scores[:3]] == [[" Paris"], [" something"], [" Paris"]]
         for score in scores:
             assert_score(model, score, tolerance=TOLERANCE.get(model, 1e-3), **asked)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", GPU_BACKENDS[1]])
+def test_deterministic_keeps_every_bit(open_llm, built, backend):
+    assert_same_bits_everywhere(
+        lambda **options: open_llm(built[1], backend=backend, deterministic=True, **options), crowd=4
+    )

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from logitrt.plugins import attention_kernel
+from logitrt.plugins import attention_plan
 from logitrt.plugins.arrays import DTYPES
 from logitrt.plugins.attention import Attention, AttentionShape
 from logitrt.plugins.attention_kernel import AttentionKernel
+from logitrt.plugins.attention_plan import AttentionPlanner
 from logitrt.plugins.batch import NO_WRITE, Batch, pack_step
 from logitrt.plugins.device import put, read
 
@@ -50,12 +51,14 @@ class Layer:
                 tokens.append((0, row, position, NO_WRITE if slot in self.written else slot))
                 self.written.add(slot)
         counts = np.array([stop - start for _, start, stop in step])
-        batch = Batch(np.array(tokens, np.int32), counts, np.empty((0, 2), np.int32))
+        batch = Batch(
+            np.array(tokens, np.int32), counts, np.stack([np.arange(self.table.size), self.table.ravel()], axis=1)
+        )
         qkv = np.concatenate([self.qkv[row][start:stop] for row, start, stop in step])
         if device := self.device:
-            self.tiles, merges = self.kernel.plan(batch)
+            self.plan = plan = AttentionPlanner(self.shape, 2, self.table.shape)(batch)
             out = put(device, np.zeros((len(qkv), self.shape.heads * self.shape.head_dim), self.dtype))
-            words = put(device, pack_step(batch.tokens, batch.table_edits, self.tiles, merges))
+            words = put(device, pack_step(batch.tokens, batch.table_edits, plan.shared_tiles, plan.tiles, plan.merges))
             self.kernel(len(qkv) + 3, words, put(device, qkv), self.pool, put(device, self.table), WIDTH, SCALE, out)
             attended = read(device, out, (len(qkv), self.shape.heads * self.shape.head_dim), self.dtype)
         else:
@@ -103,9 +106,9 @@ def test_bits_do_not_depend_on_chunks_neighbours_or_splitting(make_layer, monkey
     for index, (start, stop) in enumerate(itertools.pairwise(cuts)):
         neighbours = [(1, 0, 40)] * (index % 2)
         np.testing.assert_array_equal(layer.run(*neighbours, (0, start, stop))[-1], whole[start:stop])
-        split.append((layer.tiles[:, -1] >= 0).sum())
+        split.append((layer.plan.tiles[:, -1] >= 0).sum())
     assert max(split) == 4
-    monkeypatch.setattr(attention_kernel, "_MAX_PARTIALS", 3)  # too few, so one block must do it all
+    monkeypatch.setattr(attention_plan, "MAX_PARTIALS", 3)  # too few, so one block must do it all
     np.testing.assert_array_equal(layer.run((0, 389, 390))[0], whole[389:])
 
 
@@ -128,3 +131,16 @@ def test_a_bad_value_reaches_only_the_tokens_that_may_see_it(make_layer, spoiler
     assert np.isnan(spoiled[20:]).any(axis=1).all()
     np.testing.assert_allclose(spoiled[:20], expected[0][:20], atol=TOLERANCE[layer.dtype.name])
     np.testing.assert_allclose(other, expected[1], atol=TOLERANCE[layer.dtype.name])
+
+
+@pytest.mark.parametrize("make_layer", KERNELS, indirect=True, ids="-".join)
+def test_reading_a_shared_prefix_once_changes_no_bit(make_layer):
+    layer, tails = make_layer(GROUPED, [290, 140, 5]), [(row, 270 - row, 276 - row + row % 3) for row in range(3, 13)]
+    layer.table = layer.table[[0, 1, 2, *[0] * 10, 1, 1]]
+    layer.qkv += [layer.qkv[0]] * 10 + [layer.qkv[1]] * 2
+    wholes = layer.run((0, 0, 290), (1, 0, 140))
+    step = [*tails[:7], (2, 0, 5), *tails[7:], (13, 130, 131), (14, 135, 140), (0, 100, 102)]
+    for (row, start, stop), attended in zip(step, layer.run(*step), strict=True):
+        if row != 2:
+            np.testing.assert_array_equal(attended, wholes[row > 12][start:stop])
+    assert layer.plan.shared_tiles[:, -2].tolist() == [256, 256, 256, 256, 128]  # keys read by each, for 12 sequences

@@ -12,6 +12,7 @@ from logitrt.plugins.arrays import DTYPES
 from logitrt.plugins.attention import AttentionShape
 from logitrt.plugins.attention_kernel import attention_defines
 from logitrt.plugins.cublas import Cublas
+from logitrt.plugins.dense import dense_defines
 from logitrt.plugins.device import SCALAR_CODES, put, read
 from logitrt.plugins.nvrtc import KERNELS, compile_kernels
 from support.host_device import HEADER
@@ -25,6 +26,11 @@ def test_every_kernel_compiles_in_every_dtype(architecture):
     variants = {
         "attention.cu": [attention_defines(shape, dtype) for shape in shapes for dtype in DTYPES],
         "rows.cu": [{"SCALAR": code} for code in SCALAR_CODES.values()],
+        "dense.cu": [
+            dense_defines(dtype, [2048], norm, name, not norm)
+            for dtype in DTYPES
+            for norm, name in ((False, "silu"), (True, "gelu"))
+        ],
         "logprobs.cu": [{}],  # logits are fp32 in every dtype
         "sampling.cu": [{}],
     }
@@ -79,7 +85,10 @@ with pytest.raises(CudaError, match="cannot allocate 32,768 MiB on Stand-in.*OUT
 # With no GPU there is no cuBLAS handle, so the product must be refused by the library, not by its bindings.
 cublasLt.create = cublasLt.destroy = lambda *handle: 0
 with pytest.raises(cublasLt.cuBLASLtError, match="NOT_INITIALIZED"):
-    Cublas(device).linear(256, 512, 768, (3, 16, 128), "bfloat16", "float32")
+    (cublas := Cublas(device)).linear(256, 512, 768, (3, 16, 128), "bfloat16", "float32")
+cublas._algorithm = lambda *layouts: staged.ctypes.data
+with pytest.raises(cublasLt.cuBLASLtError, match="NOT_INITIALIZED"):
+    cublas.linear(256, 512, 768, (3, 16, 128), "bfloat16", "float32")
 device.close()
 assert library.resources_held() == 0
 """

@@ -1,4 +1,4 @@
-"""The TensorRT back end's own logic (buffers, buckets, tables, launch order), on host kernels and on a GPU."""
+"""The GPU back ends' own logic (buffers, buckets, tables, launch order), on host kernels and on a GPU."""
 
 import logging
 
@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 from logitrt import KvCacheConfig, SamplingParams
+from logitrt.build.plans import TensorRtError
+from logitrt.runtime import backends
 from logitrt.runtime.backends.gpu import executor, head
 from support.checkpoints import CONFIGS
 from support.reference import assert_matches, assert_score, random_ids, reference, reference_logits
+from support.same_bits import assert_same_bits_everywhere
 
 on_host = pytest.mark.host_kernels
 
@@ -20,10 +23,14 @@ def rig(monkeypatch):
 
 
 @pytest.fixture(params=[pytest.param("host", marks=on_host), pytest.param("gpu", marks=pytest.mark.gpu)])
-def open_gpu(request, open_llm):
+def somewhere(request):
     if request.param == "host":
         request.getfixturevalue("rig")()
-    defaults = {"backend": "tensorrt", "dtype": "float32", "max_num_tokens": 64, "max_batch_size": 8}
+
+
+@pytest.fixture(params=["tensorrt", "cublas"])
+def open_gpu(request, somewhere, open_llm):
+    defaults = {"backend": request.param, "dtype": "float32", "max_num_tokens": 64, "max_batch_size": 8}
     return lambda model, pool=2000, **options: open_llm(
         model, kv_cache_config=KvCacheConfig(max_tokens=pool), **defaults | options
     )
@@ -33,11 +40,12 @@ def params(**changes):
     return SamplingParams(**{"max_tokens": 5, "logprobs": 3, "prompt_logprobs": 2, "ignore_eos": True, **changes})
 
 
-@pytest.mark.parametrize("name", ["llama-yarn", "llama-biased-tied", "llama-one-layer", "gpt2-depth-scaled", "neox"])
+@pytest.mark.parametrize(
+    "name", ["llama-yarn", "llama-biased-tied", "llama-one-layer", "gpt2-depth-scaled", "neox", "llama-yarn-tuned"]
+)
 def test_families_match_transformers(open_gpu, tiny, name):
     assert name in CONFIGS
     llm = open_gpu(tiny(name))
-    assert llm.backend == "tensorrt"
     for result in llm.generate([random_ids(140), random_ids(1), [*random_ids(140)[:70], 5]], params()):
         assert_matches(tiny(name), result, top=3, prompt_top=2)
 
@@ -133,3 +141,50 @@ def test_every_scoring_field_comes_from_the_logprob_kernel(open_gpu, tiny):
     np.testing.assert_allclose(
         llm.next_token_logprobs([5, 6], [9, 3]), reference(tiny(), [5, 6])[-1, [9, 3]], atol=1e-3
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_deterministic_picks_cublas_and_keeps_every_bit(somewhere, open_llm, tiny, dtype):
+    def open_one(**options):
+        llm = open_llm(tiny(), backend="auto", dtype=dtype, deterministic=True, max_batch_size=8, **options)
+        assert llm.backend == "cublas"
+        return llm
+
+    assert_same_bits_everywhere(open_one, crowd=3)
+
+
+@on_host
+def test_deterministic_is_refused_where_it_cannot_be_kept(rig, open_llm, tiny, monkeypatch):
+    rig()
+    monkeypatch.setattr("support.host_tensorrt.HostCublas.varies", True)
+    options = {
+        "deterministic": True,
+        "dtype": "float32",
+        "max_num_tokens": 64,
+        "kv_cache_config": KvCacheConfig(max_tokens=200),
+    }
+    with pytest.raises(ValueError, match=r"cannot be kept by the cublas back end.* logprob changed"):
+        open_llm(tiny(), backend="auto", **options)
+    with pytest.raises(ValueError, match="TensorRT cannot keep deterministic"):
+        open_llm(tiny(), backend="tensorrt", **options)
+
+
+@on_host
+def test_auto_goes_on_to_cublas_when_tensorrt_refuses_the_gpu(rig, open_llm, tiny, monkeypatch, caplog):
+    def refuse(*arguments):
+        raise TensorRtError("not this GPU")
+
+    rig()
+    monkeypatch.setattr(backends, "TensorRtStages", refuse)
+    options = {"max_num_tokens": 16, "kv_cache_config": KvCacheConfig(max_tokens=50)}
+    assert open_llm(tiny(), backend="auto", **options).backend == "cublas"
+    assert "using the cublas back end: not this GPU" in caplog.messages
+    with pytest.raises(TensorRtError):
+        open_llm(tiny(), backend="tensorrt", **options)
+
+
+def test_many_short_tails_on_shared_prefixes(open_gpu, tiny):
+    llm = open_gpu(tiny(), max_num_tokens=400, max_batch_size=40)
+    contexts = [random_ids(260 - 120 * (n % 2), n % 2) for n in range(24)]
+    for score in llm.score([random_ids(5, n) for n in range(24)], context=contexts):
+        assert_score(tiny(), score)

@@ -41,7 +41,7 @@ class ICudaEngine:
     device_memory_size_v2 = 1024
 
     def __init__(self, rig, plan):
-        self._rig, self._max_rows = rig, int.from_bytes(plan[:4])
+        self._rig, self._profiles = rig, PlanRecipe(b"", int.from_bytes(plan[:4])).profiles
         model = onnx.load_from_string(plan[4:])
         self._inputs = [tensor.name for tensor in model.graph.input]
         self._tensors = {tensor.name: tensor.type.tensor_type for tensor in [*model.graph.input, *model.graph.output]}
@@ -85,13 +85,23 @@ class IExecutionContext:
         self._engine, self._device = engine, engine._rig.device
         self._rows, self._addresses, self._has_run, self._has_memory = {}, {}, False, False
 
+        self._profile = engine._profiles[0]
+
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        assert not self._rows  # selecting a profile forgets the shapes
+        self._profile = self._engine._profiles[profile_index]
+        return True
+
     def set_device_memory(self, memory, size):
         self._device.check_range(memory, size)
         self._has_memory = size >= self._engine.device_memory_size_v2
 
     def set_input_shape(self, name, shape):
         self._rows[name] = shape[0]
-        return 1 <= shape[0] <= self._engine._max_rows and list(shape[1:]) == self._engine.get_tensor_shape(name)[1:]
+        return (
+            self._profile.least <= shape[0] <= self._profile.most
+            and list(shape[1:]) == self._engine.get_tensor_shape(name)[1:]
+        )
 
     def set_tensor_address(self, name, memory):
         self._addresses[name] = memory
@@ -132,14 +142,24 @@ class IExecutionContext:
 
 
 class HostCublas:
+    """Row by row, so that a row's bits are the same in any batch, unless `varies` says that they are not."""
+
+    varies = False
+
     def __init__(self, device):
         self._device = device
 
     def linear(self, x, weight, out, shape, dtype, out_dtype):
         rows, inputs, outputs = shape
         a, b = view(x, (rows, inputs), DTYPES[dtype]), view(weight, (outputs, inputs), DTYPES[dtype])
-        result = view(out, (rows, outputs), DTYPES[out_dtype])
-        self._device.enqueue(lambda: np.copyto(result, a.astype(np.float32) @ b.astype(np.float32).T, "unsafe"))
+        result, drift = view(out, (rows, outputs), DTYPES[out_dtype]), 1 + 1e-6 * (self.varies and rows == 32)
+        for address, array in ((x, a), (weight, b), (out, result)):
+            self._device.check_range(address, array.nbytes)
+
+        def run():
+            result[:] = ((a.astype(float)[:, None] @ b.astype(float).T)[:, 0] * drift).astype(np.float32)
+
+        self._device.enqueue(run)
 
 
 class Rig:
@@ -149,8 +169,8 @@ class Rig:
         self.__name__ = "tensorrt" if full else "tensorrt_rtx"
         self.rounds_logits, self.plugin_is_broken = rounds_logits, plugin_is_broken
         self.device = self.creator = None
-        monkeypatch.setattr(backend, "CudaDevice", self._open_device)
-        monkeypatch.setattr(backend, "Cublas", HostCublas)
+        monkeypatch.setattr(backends, "CudaDevice", self._open_device)
+        monkeypatch.setattr(backend.cublas, "Cublas", HostCublas)
         monkeypatch.setattr(backends, "find_gpu", lambda: HostDevice.gpu)
         for module in (backend, backends):
             monkeypatch.setattr(module, "import_tensorrt", lambda: self)

@@ -6,10 +6,11 @@ from functools import partial
 
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.onnx_stages import stage_tensors
-from logitrt.build.plans import DEFAULT_MAX_NUM_TOKENS
+from logitrt.build.plans import DEFAULT_MAX_NUM_TOKENS, HEAD_TILE_ROWS
 from logitrt.build.stages import body_stages, stored_name
 from logitrt.plugins.arrays import DTYPES, Array
 from logitrt.plugins.attention_kernel import AttentionKernel
+from logitrt.plugins.attention_plan import AttentionPlanner
 from logitrt.plugins.batch import HEADER_WORDS, pack_step
 from logitrt.plugins.device import SCALAR_CODES, Device
 from logitrt.runtime.backends.gpu.dense import DenseStages
@@ -40,6 +41,9 @@ class GpuExecutor:
         wished = options.wished_limits(engine.manifest, DEFAULT_MAX_NUM_TOKENS, DEFAULT_KV_TOKENS)
         max_tokens, scalar = wished.max_num_tokens, {"SCALAR": SCALAR_CODES[dtype]}
         self._attention = AttentionKernel(device, spec.attention, dtype, max_tokens)
+        self._planner = AttentionPlanner(
+            spec.attention, device.multiprocessors, (wished.max_batch_size, wished.max_seq_len)
+        )
         self._stages = open_stages(dtype, max_tokens)
         self._weights = upload_weights(device, engine, dtype)
         self._edit_table = device.kernel("rows.cu", "edit_table", scalar)
@@ -51,7 +55,7 @@ class GpuExecutor:
         }
         self._table = device.allocate(4 * wished.max_batch_size * wished.max_seq_len)
         self._last_tokens = device.allocate(4 * wished.max_batch_size)
-        step_words = HEADER_WORDS + 4 * max_tokens + 2 * MAX_TABLE_EDITS + self._attention.max_plan_words
+        step_words = HEADER_WORDS + 4 * max_tokens + 2 * MAX_TABLE_EDITS + self._planner.max_words(max_tokens)
         self._step = device.allocate(4 * step_words)
 
         weight, hidden = self._weights[spec.head_weight], self._buffers["hidden"]
@@ -59,6 +63,7 @@ class GpuExecutor:
         self.head.choose(self._stages.heads)
         self._stagings = [Staging(device, step_words + self.head.capacity) for _ in range(self.depth)]
         self._buckets = Buckets(max_tokens)
+        self.step_sizes = sorted({*self._buckets.sizes, min(HEAD_TILE_ROWS, max_tokens)})
         self._body = Graphed(device, self._enqueue_body, options.use_cuda_graph)
 
         # Last, when everything whose size is fixed has taken its share.
@@ -83,8 +88,11 @@ class GpuExecutor:
             if index:
                 buffers["residual"], buffers["next_residual"] = buffers["next_residual"], buffers["residual"]
             if index < spec.num_layers:
-                paging = (self._pools[index], self._table, self.limits.max_seq_len)
-                self._attention(bucket, self._step, buffers["qkv"], *paging, spec.scale_in(index), buffers["attended"])
+                self._enqueue_attention(bucket, index)
+
+    def _enqueue_attention(self, bucket: int, layer: int) -> None:
+        paging, buffers = (self._pools[layer], self._table, self.limits.max_seq_len), self._buffers
+        self._attention(bucket, self._step, buffers["qkv"], *paging, self._spec.scale_in(layer), buffers["attended"])
 
     def launch(self, step: Step) -> Callable[[], Array]:
         self._device.activate()
@@ -93,10 +101,11 @@ class GpuExecutor:
         staging.begin()
         edits = batch.table_edits
         while len(edits) > MAX_TABLE_EDITS:  # many long cache hits at once
-            staging.upload(self._step, pack_step(edits[:0], edits[:MAX_TABLE_EDITS], edits[:0], edits[:0]))
+            staging.upload(self._step, pack_step(edits[:0], edits[:MAX_TABLE_EDITS], *[edits[:0]] * 3))
             self._enqueue_edits()
             edits = edits[MAX_TABLE_EDITS:]
-        staging.upload(self._step, pack_step(batch.tokens, edits, *self._attention.plan(batch)))
+        plan = self._planner(batch)
+        staging.upload(self._step, pack_step(batch.tokens, edits, plan.shared_tiles, plan.tiles, plan.merges))
         self._body(self._buckets.fit(len(batch.tokens)))
         self.head.enqueue(step.head_rows, step.chosen_ids, staging)
         return staging.end()

@@ -1,0 +1,112 @@
+// What lies between the products of a dense stage. A row's arithmetic never depends on how many rows there are.
+//
+// Defined by the launcher: PACK (elements per access), LAYER_NORM, ACTIVATION, GATED.
+#include <common.cuh>
+
+#define THREADS 256
+
+template <typename T>
+struct alignas(sizeof(T) * PACK) Pack {
+  T at[PACK];
+};
+
+template <typename T>
+__device__ inline Pack<float> load(const T* from) {
+  Pack<T> stored = *(const Pack<T>*)from;
+  Pack<float> wide;
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) {
+    if constexpr (sizeof(T) == sizeof(float))
+      wide.at[i] = stored.at[i];
+    else
+      wide.at[i] = widen(stored.at[i]);
+  }
+  return wide;
+}
+
+__device__ inline void add(Pack<float>& sum, const Scalar* term, i64 offset) {
+  if (!term) return;
+  Pack<float> wide = load(term + offset);
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) sum.at[i] += wide.at[i];
+}
+
+// sum = residual + a + a_bias + b + b_bias, then out = norm(sum). Any term may be null, and `sum` may be `residual`.
+// One block per row; a thread rereads only what it wrote itself.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    add_norm(const float* residual, const Scalar* a, const Scalar* a_bias, const Scalar* b, const Scalar* b_bias,
+             float* sum, const float* scale, const float* shift, float eps, i64 width, Scalar* out) {
+  i64 row = blockIdx.x * width;
+  float total = 0.0f;
+  for (int at = threadIdx.x * PACK; at < width; at += THREADS * PACK) {
+    Pack<float> x = load(residual + row + at);
+    add(x, a, row + at), add(x, a_bias, at), add(x, b, row + at), add(x, b_bias, at);
+    if (a) *(Pack<float>*)(sum + row + at) = x;
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) total += LAYER_NORM ? x.at[i] : x.at[i] * x.at[i];
+  }
+  const float* summed = (a ? sum : residual) + row;
+  float mean = 0.0f, variance = block_reduce(total, Sum()) / width;
+  if (LAYER_NORM) {  // a second pass, since the mean of squares less the squared mean would cancel
+    mean = variance, total = 0.0f;
+    for (int at = threadIdx.x * PACK; at < width; at += THREADS * PACK) {
+      Pack<float> x = load(summed + at);
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) total += (x.at[i] - mean) * (x.at[i] - mean);
+    }
+    variance = block_reduce(total, Sum()) / width;
+  }
+  float inverse = 1.0f / sqrtf(variance + eps);
+  for (int at = threadIdx.x * PACK; at < width; at += THREADS * PACK) {
+    Pack<float> x = load(summed + at), times = load(scale + at), plus = LAYER_NORM ? load(shift + at) : Pack<float>{};
+    Pack<Scalar> result;
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) result.at[i] = narrow(fmaf((x.at[i] - mean) * inverse, times.at[i], plus.at[i]));
+    *(Pack<Scalar>*)(out + row + at) = result;
+  }
+}
+
+// The cases are in the order of dense.ACTIVATIONS.
+__device__ inline float activation(float x) {
+  switch (ACTIVATION) {
+    case 0: return x / (1.0f + expf(-x));
+    case 1: return 0.5f * x * (1.0f + erff(x * 0.70710678f));
+    case 2: return 0.5f * x * (1.0f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+    case 3: return x / (1.0f + expf(-1.702f * x));
+    default: return x < 0.0f ? 0.0f : x;  // a NaN stays one
+  }
+}
+
+// Calls make(row, column) for each pack of out [rows, width].
+template <typename Make>
+__device__ inline void fill(i64 rows, i64 width, Scalar* out, Make make) {
+  u32 packs = width / PACK, index = blockIdx.x * THREADS + threadIdx.x;
+  if (index >= rows * packs) return;
+  Pack<float> wide = make(index / packs, index % packs * PACK);
+  Pack<Scalar> result;
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) result.at[i] = narrow(wide.at[i]);
+  ((Pack<Scalar>*)out)[index] = result;
+}
+
+// In a gated MLP, a row of `in` is the gate and then what it multiplies.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    activate(const Scalar* in, const Scalar* bias, i64 rows, i64 width, Scalar* out) {
+  fill(rows, width, out, [&](i64 row, i64 column) {
+    const Scalar* own = in + row * width * (1 + GATED) + column;
+    Pack<float> x = load(own), up = GATED ? load(own + width) : Pack<float>{};
+    add(x, bias, column);
+    if (GATED) add(up, bias, width + column);
+#pragma unroll
+    for (int i = 0; i < PACK; ++i) x.at[i] = activation(x.at[i]) * (GATED ? up.at[i] : 1.0f);
+    return x;
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) add_bias(Scalar* x, const Scalar* bias, i64 rows, i64 width) {
+  fill(rows, width, x, [&](i64 row, i64 column) {
+    Pack<float> sum = load(x + row * width + column);
+    add(sum, bias, column);
+    return sum;
+  });
+}

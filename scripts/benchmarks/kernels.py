@@ -1,0 +1,69 @@
+"""Parts of a GPU step on their own, inside CUDA graphs. These reach into the executor, as no user would."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarks.bench import Bench
+from benchmarks.floor import seconds_of
+from benchmarks.measure import Row, compare
+from benchmarks.steps import decode_seconds
+from logitrt.build.plans import HEAD_TILE_ROWS
+from logitrt.plugins.arrays import DTYPES, ramps
+from logitrt.plugins.batch import Batch
+from logitrt.plugins.device import write
+from logitrt.plugins.records import Wants, head_row
+from logitrt.runtime.executor import Step
+
+
+def _graph_seconds(device: Any, enqueue: Callable[[], None]) -> float:
+    device.activate()
+    enqueue()
+    device.mark()()
+    return seconds_of(device.capture(enqueue), lambda: device.mark()())
+
+
+def _prefill(executor: Any, count: int, length: int, head_rows: int = 0) -> None:
+    """Runs one step, which leaves its metadata and activations on the device."""
+    positions, rows = ramps(np.full(count, length)), np.arange(count).repeat(length)
+    slots = np.arange(len(rows))
+    tokens = np.stack([slots % 300, rows, positions, slots], axis=1, dtype=np.int32)
+    edits = np.stack([rows * executor.limits.max_seq_len + positions, slots], axis=1, dtype=np.int32)
+    asked = head_row(Wants(top=20)).repeat(head_rows)
+    asked["source"] = asked["target"] = np.arange(head_rows)
+    executor.launch(Step(Batch(tokens, np.full(count, length), edits), asked, np.empty(0, np.int32)))()
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    for backend in bench.backends:
+        with bench.open_llm(backend) as llm:
+            executor = llm._model.client.host.executor
+            device, spec = executor._device, bench.spec
+            if backend == "tensorrt":
+                step = decode_seconds(bench, llm, 1)
+                attention, executor._attention = executor._attention, lambda *_: None
+                least = _graph_seconds(device, lambda: executor._enqueue_body(1)) + bench.floor.head(1)  # noqa: B023
+                executor._attention = attention
+                yield compare(
+                    "tensorrt: decode, 1", step, "its plans and the head's floor", [least], (1, "tokens"), 1 / 1.15
+                )
+
+            tile = bench.sized(HEAD_TILE_ROWS)
+            _prefill(executor, 1, tile, tile)
+            seconds = _graph_seconds(device, lambda: executor.head._enqueue_scoring(tile))  # noqa: B023
+            for tiles in (1, 8):
+                rows, work = tiles * tile, f"{backend}: head with top 20, {tiles * tile} rows"
+                yield compare(
+                    work, [tiles * seconds], "its product", [bench.floor.head(rows)], (rows, "rows"), 1 / 1.25
+                )
+            if backend != bench.backends[-1]:
+                continue  # attention is the same kernel on every back end
+            for count, length in ((bench.sized(16), bench.sized(512)), (2, bench.sized(4096))):
+                _prefill(executor, count, length)
+                qkv = np.random.default_rng(0).standard_normal((count * length, spec.qkv_size), np.float32)
+                write(device, executor._buffers["qkv"], qkv.astype(DTYPES[bench.dtype]))
+                seconds = _graph_seconds(device, lambda: executor._enqueue_attention(count * length, 0))  # noqa: B023
+                theirs = bench.floor.attention(count, length, flash_only=True)
+                work = f"Attention with RoPE and the K/V write, {count} x {length}"
+                yield compare(work, [seconds], "FlashAttention 2", [theirs], (count * length, "tokens"), 1)

@@ -1,0 +1,71 @@
+"""llama.cpp's server on the same Llama checkpoint, with weights and K/V in fp32."""
+
+import json
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from benchmarks.bench import Bench
+from logitrt.runtime.backends.host import thread_count
+
+
+def _convert(bench: Bench, path: Path) -> None:
+    import gguf
+
+    config, spec = bench.peer.config, bench.spec
+    writer, names = gguf.GGUFWriter(path, "llama"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, spec.num_layers)
+    writer.add_context_length(spec.max_positions)
+    writer.add_embedding_length(spec.hidden_size)
+    writer.add_feed_forward_length(spec.mlp_size)
+    writer.add_block_count(spec.num_layers)
+    writer.add_head_count(spec.num_heads)
+    writer.add_head_count_kv(spec.num_kv_heads)
+    writer.add_layer_norm_rms_eps(spec.norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    model = json.loads((bench.engine / "tokenizer.json").read_bytes())["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")  # prompts are ids, so how text would be split does not matter
+    writer.add_token_list(sorted(model["vocab"], key=model["vocab"].get))
+    writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    for name, tensor in bench.peer.named_parameters():
+        array = tensor.detach().numpy()
+        if "q_proj" in name or "k_proj" in name:  # its RoPE turns neighbouring dimensions together
+            array = array.reshape(-1, 2, spec.head_dim // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@contextmanager
+def llama_cpp(bench: Bench) -> Iterator[Callable[[list[list[int]], int], object]]:
+    _convert(bench, path := bench.scratch / "model.gguf")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = f"--host 127.0.0.1 --port {port} -t {thread_count()} -np 16 -c 4096 -ctk f32 -ctv f32 --cache-ram 0"
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with (
+        subprocess.Popen(["llama-server", "-m", path, *flags.split()], **quiet) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as http,
+    ):
+
+        def generate(prompts: list[list[int]], tokens: int) -> None:
+            body = {"prompt": prompts, "n_predict": tokens, "temperature": 0, "ignore_eos": True, "n_probs": 5}
+            answers = http.post("/completion", json=body).raise_for_status().json()
+            assert all(each["tokens_predicted"] == tokens for each in (answers if len(prompts) > 1 else [answers]))
+
+        try:
+            while process.poll() is None:
+                with suppress(httpx.TransportError):
+                    if http.get("/health").is_success:
+                        break
+                time.sleep(0.1)
+            yield generate
+        finally:
+            process.kill()
