@@ -15,9 +15,10 @@ from logitrt.plugins.arrays import Array, round_up
 from logitrt.plugins.batch import POSITION, ROW, SLOT, Batch
 
 TILE_KEYS = 64
+_PAGE_SLOTS = 64  # within a page each head's keys are adjacent, so that gathering a prompt reads straight through
 _BLOCK_ROWS = 192  # queries that share one gather of K/V
-_GROUP_FLOATS = 2**20  # blocks are batched until their K/V and scores would leave the processor's cache
-_PADDING_FLOATS = 2**17  # padding that costs less than another call
+_GROUP_FLOATS = 2**21  # blocks are batched until their K/V and scores would leave the processor's cache
+_PADDING_FLOATS = 2**19  # padding that costs less than another call
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,18 @@ class Blocks:
     """Runs of one sequence's queries each, with equal numbers of rows and of key tiles."""
 
     rows: Array  # int32 [kv_heads, blocks, rows]: indices into the step's [tokens * heads]
-    cells: Array  # int32 [kv_heads, blocks, keys]: indices into the pool as [slots * 2 * kv_heads]
+    cells: Array  # int32 [kv_heads, blocks, keys]: rows of the pool
     mask: Array  # float32 [blocks, rows, keys]: 0 or minus infinity
+
+
+def new_pool(shape: AttentionShape, slots: int) -> Array:
+    """One layer's K/V: [pages, 2, kv_heads, slots in a page] rows of head_dim."""
+    return np.zeros((round_up(slots, _PAGE_SLOTS) * 2 * shape.kv_heads, shape.head_dim), np.float32)
+
+
+def _cells(shape: AttentionShape, slots: Array, heads: Array) -> Array:
+    """The pool's rows for these slots. The value heads are numbered after the key heads."""
+    return (slots // _PAGE_SLOTS * 2 * shape.kv_heads + heads) * _PAGE_SLOTS + slots % _PAGE_SLOTS
 
 
 Mix: TypeAlias = Callable[[Array, Array, Array, Blocks], Array]
@@ -77,7 +88,7 @@ class Attention:
         self._shape, self._mix = shape, fast_mix
         positions, slots = batch.tokens[:, POSITION], batch.tokens[:, SLOT]
         self._written = slice(None) if slots.min() >= 0 else np.flatnonzero(slots >= 0)
-        self._slots = slots[self._written]
+        self._new_cells = _cells(shape, slots[self._written, None, None], np.arange(2 * shape.kv_heads).reshape(2, -1))
         angles = positions.astype(np.float32)[:, None, None] * np.array(shape.frequencies, np.float32)
         cos, sin = (f(angles) * np.float32(shape.rope_scale) for f in (np.cos, np.sin))
         self._cos, self._sin = cos[:, :, None], np.stack([-sin, sin], axis=2)
@@ -103,12 +114,12 @@ class Attention:
         # Keys past a block's end repeat its last one, and are masked.
         slots = table[batch.tokens[starts, ROW][:, None], np.minimum(np.arange(keys), positions[:, -1:])]
         mask = np.where(np.arange(keys) > positions[:, :, None], np.float32(-np.inf), np.float32(0))
-        cells = slots * (2 * shape.kv_heads) + np.arange(shape.kv_heads, dtype=np.int32)[:, None, None]
+        cells = _cells(shape, slots, np.arange(shape.kv_heads, dtype=np.int32)[:, None, None])
         return Blocks(rows.astype(np.int32), cells, mask)
 
     @np.errstate(all="ignore")
     def __call__(self, qkv: Array, pool: Array, scale: float) -> Array:
-        """`qkv` [tokens, (heads + 2 kv_heads) head_dim] is overwritten. `pool` is [slots, 2, kv_heads, head_dim]."""
+        """`qkv` [tokens, (heads + 2 kv_heads) head_dim] is overwritten."""
         shape, count = self._shape, len(qkv)
         heads = qkv.reshape(count, -1, shape.head_dim)
         if pairs := len(shape.frequencies):
@@ -126,9 +137,11 @@ class Attention:
         return attended.reshape(count, -1)
 
     def _attend(self, mixer: Mix, queries: Array, kv: Array, pool: Array) -> Array:
-        pool[self._slots] = kv
-        keys = pool.reshape(-1, self._shape.head_dim)
-        values = keys[self._shape.kv_heads :]  # shifted, so that one index finds a key and its value
+        pool[self._new_cells] = kv
+        keys, values = (
+            pool,
+            pool[self._shape.kv_heads * _PAGE_SLOTS :],
+        )  # shifted, so that one index finds a key and its value
         attended = np.empty_like(queries)
         for blocks in self._groups:
             attended[blocks.rows] = np.add.reduce(mixer(queries, keys, values, blocks), axis=2)

@@ -13,7 +13,7 @@ from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.manifest import WEIGHTS
 from logitrt.build.stages import Stage, body_stages
 from logitrt.plugins.arrays import Array
-from logitrt.plugins.attention import TILE_KEYS, Attention, Blocks
+from logitrt.plugins.attention import TILE_KEYS, Attention, Blocks, new_pool
 from logitrt.plugins.batch import ID, POSITION, ROW
 from logitrt.plugins.head import answer_rows
 from logitrt.runtime.backends import host
@@ -71,8 +71,7 @@ class OnnxRuntimeExecutor:
         token_bytes = 4 * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim
         self.limits = replace(wished, kv_tokens=options.pool_tokens(wished, host.free_memory(), token_bytes))
         self.step_sizes = [size for size in (1, 2, 3, 5, 6, 7, 13, 64, 171) if size <= wished.max_num_tokens]
-        pool_shape = (self.limits.kv_tokens, 2, spec.num_kv_heads, spec.head_dim)
-        self._pools = [np.zeros(pool_shape, np.float32) for _ in range(spec.num_layers)]
+        self._pools = [new_pool(spec.attention, self.limits.kv_tokens) for _ in range(spec.num_layers)]
         self._table = np.zeros((wished.max_batch_size, wished.max_seq_len), np.int32)
         self._last_tokens = np.zeros(wished.max_batch_size, np.int32)
 

@@ -49,6 +49,7 @@ def llama_cpp(bench: Bench) -> Iterator[Callable[[list[list[int]], int], object]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"--host 127.0.0.1 --port {port} -t {thread_count()} -np 16 -c 4096 -ctk f32 -ctv f32 --cache-ram 0"
+    flags += " -fa off"  # its flash attention is the slower choice on a CPU in fp32
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with (
         subprocess.Popen(["llama-server", "-m", path, *flags.split()], **quiet) as process,

@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from logitrt.plugins import attention_plan
 from logitrt.plugins.arrays import DTYPES
-from logitrt.plugins.attention import Attention, AttentionShape
+from logitrt.plugins.attention import Attention, AttentionShape, new_pool
 from logitrt.plugins.attention_kernel import AttentionKernel
 from logitrt.plugins.attention_plan import AttentionPlanner
 from logitrt.plugins.batch import NO_WRITE, Batch, pack_step
@@ -41,7 +41,7 @@ class Layer:
             self.kernel = AttentionKernel(device, shape, dtype, SLOTS)
             self.pool = put(device, np.zeros(SLOTS * self.kernel.slot_bytes, np.uint8))
         else:
-            self.pool = np.zeros((SLOTS, 2, shape.kv_heads, shape.head_dim), np.float32)
+            self.pool = new_pool(shape, SLOTS)
 
     def run(self, *step):
         tokens = []
