@@ -41,7 +41,7 @@ def open_request(server, body):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_aborts_its_request(server, stream):
     before = server.metric("generated_tokens_total")
-    with open_request(server, LONG | {"stream": stream}):
+    with open_request(server, LONG | {"prompt": [[5], [6]], "stream": stream}):
         wait_for(lambda: server.metric("running"))
     wait_for(lambda: is_idle(server))
     assert server.metric("generated_tokens_total") - before < 128 * 300 / 4
