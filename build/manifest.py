@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from logitrt.build.config import read_json
 from logitrt.build.spec import ModelSpec
 from logitrt.plugins import disk_cache
@@ -23,11 +21,8 @@ def is_engine_folder(folder: Path) -> bool:
 
 
 def file_entry(path: Path) -> dict[str, Any]:
-    hasher, buffer = xxhash.xxh3_128(), memoryview(bytearray(2**20))
-    with path.open("rb", buffering=0) as file:
-        while size := file.readinto(buffer):
-            hasher.update(buffer[:size])
-    return {"size": path.stat().st_size, "xxh3_128": hasher.hexdigest()}
+    with path.open("rb") as file:
+        return {"size": path.stat().st_size, "xxh3_128": disk_cache.hash_stream(file).hexdigest()}
 
 
 def _checksum(content: dict[str, Any]) -> str:

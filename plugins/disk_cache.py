@@ -2,10 +2,12 @@
 
 import logging
 import os
+import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import platformdirs
 import xxhash
@@ -21,6 +23,15 @@ def cache_root() -> Path:
 def digest(*parts: object) -> str:
     """A key for values whose `repr` is complete and stable."""
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def hash_stream(stream: BinaryIO, most: int = sys.maxsize) -> xxhash.xxh3_128:
+    """Hashes up to `most` bytes from where the stream stands. More may be added to the result."""
+    hasher = xxhash.xxh3_128()
+    while most and (data := stream.read(min(most, 2**20))):
+        hasher.update(data)
+        most -= len(data)
+    return hasher
 
 
 def load(kind: str, key: str) -> bytes | None:

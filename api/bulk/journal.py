@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from logitrt.build.config import read_json
+from logitrt.plugins.disk_cache import hash_stream
 
 FORMAT_VERSION = 1
 
@@ -17,13 +18,9 @@ def beside(output: Path, purpose: str) -> Path:
     return output.with_name(f".{output.name}.{purpose}")
 
 
-def _hash_start(path: Path, size: int) -> Any:
-    hasher = xxhash.xxh3_128()
+def _hash_start(path: Path, size: int) -> xxhash.xxh3_128:
     with path.open("rb") as file:
-        while size and (data := file.read(min(size, 2**20))):
-            hasher.update(data)
-            size -= len(data)
-    return hasher
+        return hash_stream(file, size)
 
 
 class Journal:

@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-import xxhash
 from filelock import Timeout
 from tqdm import tqdm
 
@@ -24,6 +23,7 @@ from logitrt.api.json_text import json_text, utf8
 from logitrt.api.model import Model
 from logitrt.api.scoring.picture import PAGE_START
 from logitrt.build.publish import lock_for
+from logitrt.plugins.disk_cache import hash_stream
 
 logger = logging.getLogger("logitrt")
 OUTPUT_FORMATS = ("jsonl", "csv", "parquet")
@@ -86,11 +86,9 @@ def _open_input(files: Files, read_once: bool, stack: ExitStack) -> BinaryIO:
 
 
 def _fingerprint(stream: BinaryIO) -> str:
-    hasher = xxhash.xxh3_128()
-    while data := stream.read(2**20):
-        hasher.update(data)
+    fingerprint = hash_stream(stream).hexdigest()
     stream.seek(0)
-    return hasher.hexdigest()
+    return fingerprint
 
 
 def _encode(window: list[Scored], kind: str, names: list[str], settings: Settings) -> str:

@@ -144,11 +144,12 @@ class Source:
             for batch in self.parquet().iter_batches(PARQUET_BATCH_ROWS):
                 yield from map(Row, batch.to_pylist())
             return
+        lines: Iterator[str]
         if self._unread:
             self._unread, lines = False, itertools.chain(self._opening, self._decoded(from_start=False))
         else:
             self._text.seek(0)
-            lines = itertools.chain(self._decoded())
+            lines = self._decoded()
         undecoded = 0
 
         def watched() -> Iterator[str]:

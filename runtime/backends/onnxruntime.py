@@ -51,7 +51,7 @@ def _open_sessions(engine: EngineFolder) -> list[onnxruntime.InferenceSession]:
     settings.add_session_config_entry("session.force_spinning_stop", "1")  # or each pool would slow the next
     _register_arena()
     settings.add_session_config_entry("session.use_env_allocators", "1")
-    settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # freed with the session
+    settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # weights skip the arena
     settings.enable_mem_pattern = False  # it would keep a plan for every number of rows that it has seen
     settings.log_severity_level = 3
     folder = (engine.path / WEIGHTS).resolve().parent
