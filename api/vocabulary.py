@@ -49,14 +49,18 @@ class Vocabulary:
     @cached_property
     def spellings(self) -> list[str]:
         """A distinct string for every id: its text, `bytes:\\xe2\\x80`, or `token_id:N` if neither would be its own."""
-        seen, spellings = {b""}, []
-        for token in range(self._size):
+        seen, spellings = {b""}, [""] * self._size
+        # A fallback byte comes after the piece that a model really uses for it, which would otherwise lose its "A".
+        for token in sorted(range(self._size), key=self._is_fallback_byte):
             data = self.bytes_of(token)
             try:
                 spelling = data.decode()
                 is_own = not _RESERVED_SPELLING.fullmatch(spelling)
             except UnicodeDecodeError:
                 spelling, is_own = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), True
-            spellings.append(spelling if is_own and data not in seen else f"token_id:{token}")
+            spellings[token] = spelling if is_own and data not in seen else f"token_id:{token}"
             seen.add(data)
         return spellings
+
+    def _is_fallback_byte(self, token: int) -> bool:
+        return self._byte_fallback and bool(_BYTE_TOKEN.fullmatch(self._backend.id_to_token(token) or ""))

@@ -1,6 +1,7 @@
 """Writes engine folders: where the user says, or into the cache on first use."""
 
 import logging
+import math
 import os
 import shutil
 from dataclasses import replace
@@ -115,7 +116,8 @@ def _convert(source: Path, draft: Path, progress: bool | None) -> Manifest:
     checkpoint = Checkpoint(source)
     end_ids, stop_strings = checkpoint.stop_settings()
     # fp16 is several times closer to fp32 than bf16 is, but a model trained in bf16 may overflow it.
-    stored_as_bf16 = checkpoint.layout["layers.0.qkv.weight"][0] == DTYPES["bfloat16"]
+    layout = checkpoint.weights.layout
+    stored_as_bf16 = layout.get("layers.0.qkv.weight", layout["embedding.weight"])[0] == DTYPES["bfloat16"]
     manifest = Manifest(
         spec=checkpoint.spec,
         dtype="bfloat16" if stored_as_bf16 else "float16",
@@ -126,12 +128,13 @@ def _convert(source: Path, draft: Path, progress: bool | None) -> Manifest:
     )
     if (tokenizer := load_tokenizer(source)) is not None:
         manifest = _with_tokenizer(manifest, tokenizer, draft)
-    contents = {name: checkpoint.rows_of(name) for name in checkpoint.layout}
+    contents = {name: checkpoint.weights.rows_of(name) for name in layout}
+    total = sum(dtype.itemsize * math.prod(shape) for dtype, shape in layout.values())
     with (
         (draft / WEIGHTS).open("wb") as file,
-        _bar(progress, "Converting weights", total=checkpoint.nbytes, unit="B", unit_scale=True) as bar,
+        _bar(progress, "Converting weights", total=total, unit="B", unit_scale=True) as bar,
     ):
-        pieces = encode_tensors(checkpoint.layout, contents)
+        pieces = encode_tensors(layout, contents)
         file.write(next(pieces))
         for piece in pieces:
             bar.update(file.write(piece))

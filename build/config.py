@@ -15,12 +15,15 @@ _FORWARD_SETTINGS: dict[str, tuple[object, ...]] = {
     "attention_multiplier": (),
     "attn_logit_softcapping": (),
     "clip_qkv": (),
+    "decoder_sparse_step": (1,),
     "embedding_multiplier": (1,),
     "final_logit_softcapping": (),
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
+    "layer_norm_elementwise_affine": (True,),
     "logit_scale": (1,),
     "logits_scaling": (1,),
+    "mlp_only_layers": ([],),
     "num_experts": (0,),
     "num_local_experts": (0,),
     "quantization_config": (),
@@ -29,6 +32,7 @@ _FORWARD_SETTINGS: dict[str, tuple[object, ...]] = {
     "rope_interleaved": (False,),
     "rope_parameters": ({},),
     "sliding_window": (),
+    "use_bidirectional_attention": (False,),
     "use_qk_norm": (False,),
 }
 
@@ -78,8 +82,13 @@ class Config:
         self._read.add(name)
         return getattr(self._config, name)
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """For a setting that not every family has."""
+        value = getattr(self, name, None)
+        return default if value is None else value
+
     def activation(self, name: str) -> Activation:
-        value = getattr(self, name)
+        value = self.__getattr__(name)  # Falcon's setting has this method's name
         if value not in _ACTIVATIONS:
             raise ValueError(f"the config's {name}={value!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
         return _ACTIVATIONS[value]

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from logitrt.build.onnx_stages import FLOAT, INT, Lowering, Nodes, serialize
 from logitrt.build.spec import ModelSpec
-from logitrt.build.stages import Stage, define, stored_name
+from logitrt.build.stages import Stage, define, stage_tensors, stored_name
 from logitrt.build.tensor_file import StoredTensor
 from logitrt.plugins.attention import TILE_KEYS
 
@@ -17,40 +17,110 @@ def _output(value: ir.Value, name: str) -> ir.Value:
     return value
 
 
-def cpu_stage_graph(stage: Stage, index: int, spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> bytes:
-    """The weights are constants, read from their file, because ONNX Runtime packs only those for its fast products."""
-    widths = {"residual": spec.hidden_size, "hidden": spec.hidden_size, "attended": spec.attended_size}
-    inputs: list[ir.Value] = []
-    constants: list[ir.Value] = []
+class _CpuLowering(Lowering):
+    """`stages.Operations`. Weights are constants, read from their file: ONNX Runtime packs only those for speed."""
 
-    def source(name: str) -> ir.Value:
-        if name in widths:
-            inputs.append(ir.val(name, FLOAT, ["rows", widths[name]]))
-            return inputs[-1]
-        tensor = weights[stored_name(name, index, spec)]
-        element, shape = ir.DataType.from_numpy(tensor.dtype), ir.Shape(tensor.shape)
-        data = ir.ExternalTensor(
-            tensor.path.resolve().name, tensor.offset, tensor.nbytes, element, shape=shape, name=name
+    def __init__(self, spec: ModelSpec, index: int, weights: Mapping[str, StoredTensor]) -> None:
+        super().__init__(spec, "float32", self._weight)
+        self._index, self._weights = index, weights
+        self.inputs: list[ir.Value] = []
+        self.constants: list[ir.Value] = []
+
+    def input(self, name: str) -> ir.Value:
+        self.inputs.append(ir.val(name, FLOAT, ["rows", stage_tensors(self._spec, "float32")[name][1]]))
+        return self.inputs[-1]
+
+    def _integers(self, *values: int) -> ir.Value:
+        return self.constant(values, np.int64)
+
+    def _weight(self, name: str, expert: int | None = None, shape: tuple[int, ...] = ()) -> ir.Value:
+        tensor = self._weights[stored_name(name, self._index, self._spec)]
+        if expert is not None:
+            tensor = tensor.piece(expert, self._spec.num_experts)
+        element, size, file = (
+            ir.DataType.from_numpy(tensor.dtype),
+            ir.Shape(shape or tensor.shape),
+            tensor.path.resolve(),
         )
-        constants.append(ir.val(name, element, shape, const_value=data))
-        return constants[-1] if element == FLOAT else lowering.emit("Cast", constants[-1], to=FLOAT)
+        data = ir.ExternalTensor(file.name, tensor.offset, tensor.nbytes, element, shape=size, name=tensor.name)
+        self.constants.append(value := ir.val(tensor.name, element, size, const_value=data))
+        return value if element == FLOAT or element.is_integer() else self.emit("Cast", value, to=FLOAT)
 
-    lowering = Lowering(spec, "float32", source)
+    def _product(self, x: ir.Value, module: str, expert: int | None = None) -> ir.Value:
+        if not self._spec.is_four_bit(module):
+            return self.emit("Gemm", x, self._weight(f"{module}.weight", expert), transB=1)
+        (outputs, inputs), group = self._spec.matrix_shape(module), self._spec.four_bit_group
+        if self._spec.four_bit_reordered:
+            x = self.emit("Gather", x, self._weight(f"{module}.order", expert), axis=1)
+        # MatMulNBits is fast only when it rounds each group of inputs to int8, which would move logprobs by tenths.
+        # So it is given each row twice: as that rounding will leave it, and as the remainder.
+        groups = self.emit("Reshape", x, self._integers(-1, group))
+        peak = self.emit("ReduceMax", self.emit("Abs", groups), self._integers(1))
+        step = self.emit("Add", self.emit("Mul", peak, self.constant(1 / 127)), self.constant(1e-30))
+        rounded = self.emit("Mul", self.emit("Round", self.emit("Div", groups, step)), step)
+        both = self.emit("Concat", rounded, self.emit("Sub", groups, rounded), axis=0)
+        products = self.emit(
+            "MatMulNBits",
+            self.emit("Reshape", both, self._integers(-1, inputs)),
+            self._weight(f"{module}.nibbles", expert, (outputs, inputs // group, group // 2)),
+            *(self._weight(f"{module}.{kind}", expert) for kind in ("scales", "zeros")),
+            K=inputs,
+            N=outputs,
+            bits=4,
+            block_size=group,
+            accuracy_level=4,
+        )
+        self.nodes[-1].domain = "com.microsoft"
+        return self.emit("Add", *self.emit_many("Split", [products], 2, axis=0, num_outputs=2))
+
+    def experts(self, x: ir.Value, layer: str) -> ir.Value:
+        """A pair is a row and one of its experts. Pairs are sorted by expert, and an expert with none costs nothing."""
+        count, each = self._spec.num_experts, self._spec.experts_per_token
+        chances = self.emit("Softmax", self._product(x, f"{layer}.router"))
+        shares, chosen = self.emit_many("TopK", [chances, self._integers(each)], 2)
+        if self._spec.normalise_shares:
+            shares = self.emit("Div", shares, self._sum_of_columns(shares))
+        chosen = self.emit("Reshape", chosen, self._integers(-1))
+        pairs = self.emit("Shape", chosen)
+        order = self.emit_many("TopK", [chosen, pairs], 2, largest=0)[1]
+        matches = self.emit("Equal", chosen, self.constant(np.arange(count)[:, None], np.int64))
+        sizes = self.emit("ReduceSum", self.emit("Cast", matches, to=ir.DataType.INT64), self._integers(1), keepdims=0)
+
+        def grouped(rows: ir.Value, module: str) -> ir.Value:
+            runs = self.emit_many("Split", [rows, sizes], count, axis=0)
+            return self.emit("Concat", *(self._product(run, module, e) for e, run in enumerate(runs)), axis=0)
+
+        routed = self.emit("Gather", x, self.emit("Div", order, self._integers(each)))
+        routed = grouped(self.activate(grouped(routed, f"{layer}.up")), f"{layer}.down")
+        routed = self.emit("Gather", routed, self.emit_many("TopK", [order, pairs], 2, largest=0)[1])
+        weighed = self.emit("Mul", routed, self.emit("Reshape", shares, self._integers(-1, 1)))
+        return self._sum_of_columns(self.emit("Reshape", weighed, self._integers(-1, each * self._spec.hidden_size)))
+
+    def _sum_of_columns(self, x: ir.Value) -> ir.Value:
+        """Over a row's experts, in order. ReduceSum's order would depend on the number of rows."""
+        each = self._spec.experts_per_token
+        return self.emit("Sum", *self.emit_many("Split", [x], each, axis=1, num_outputs=each))
+
+
+def cpu_stage_graph(stage: Stage, index: int, spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> bytes:
+    lowering = _CpuLowering(spec, index, weights)
     outputs = [_output(value, name) for name, value in define(stage, spec, lowering).items()]
-    return serialize(inputs, outputs, lowering, initializers=constants)
+    return serialize(lowering.inputs, outputs, lowering, initializers=lowering.constants)
 
 
-def mix_graph() -> bytes:
+def mix_graph(cap: float) -> bytes:
     """`plugins.attention.mix`, which runs up to three times faster here than in NumPy."""
     queries, keys, values = (ir.val(name, FLOAT, [None, None]) for name in ("queries", "keys", "values"))
     rows, cells = (ir.val(name, INT, [None] * 3) for name in ("rows", "cells"))
-    mask, nodes = ir.val("mask", FLOAT, [None] * 3), Nodes()
+    mask, nodes = ir.val("mask", FLOAT, [None] * 4), Nodes()
 
     def in_tiles(x: ir.Value, rank: int) -> ir.Value:
         return nodes.emit("Reshape", x, nodes.constant([0] * (rank - 1) + [-1, TILE_KEYS], np.int64))
 
     turned_keys = nodes.emit("Transpose", nodes.emit("Gather", keys, cells), perm=[0, 1, 3, 2])
     scores = nodes.emit("MatMul", nodes.emit("Gather", queries, rows), turned_keys)
+    if cap:
+        scores = nodes.emit("Mul", nodes.emit("Tanh", scores), nodes.constant(cap))
     weights = in_tiles(nodes.emit("Softmax", nodes.emit("Add", scores, mask)), 4)
     weights = nodes.emit("Transpose", weights, perm=[0, 1, 3, 2, 4])
     shares = nodes.emit("MatMul", weights, nodes.emit("Gather", values, in_tiles(cells, 3)))

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from logitrt.build.segments import Segment
 from logitrt.build.spec import ModelSpec
-from logitrt.build.stages import Stage, define, weight_dtype, weight_shape
+from logitrt.build.stages import weight_dtype, weight_shape
 from logitrt.plugins.arrays import DTYPES
 from logitrt.plugins.logprobs import NORMALISER_WORDS, padded_vocab, record_capacity
 from logitrt.plugins.records import HEAD_ROW
@@ -22,13 +23,15 @@ class Nodes:
     def __init__(self) -> None:
         self.nodes: list[ir.Node] = []
 
-    def emit_many(self, kind: str, inputs: Sequence[ir.Value], count: int, **attributes: Any) -> Sequence[ir.Value]:
+    def emit_many(
+        self, kind: str, inputs: Sequence[ir.Value | None], count: int, **attributes: Any
+    ) -> Sequence[ir.Value]:
         name = f"{kind}_{len(self.nodes)}"
         outputs = [ir.Value(name=f"{name}.{i}") for i in range(count)]
         self.nodes.append(ir.node(kind, inputs, attributes, outputs=outputs, name=name))
         return outputs
 
-    def emit(self, kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+    def emit(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.emit_many(kind, inputs, 1, **attributes)[0]
 
     def constant(self, value: object, dtype: type = np.float32) -> ir.Value:
@@ -36,7 +39,7 @@ class Nodes:
 
 
 class Lowering(Nodes):
-    """`stages.Operations`. `source` gives the value for the name of an input or a weight."""
+    """The `stages.Operations` that standard ONNX has. `source` gives the value for the name of an input or a weight."""
 
     def __init__(self, spec: ModelSpec, dtype: str, source: Callable[[str], ir.Value]) -> None:
         super().__init__()
@@ -52,23 +55,29 @@ class Lowering(Nodes):
     def input(self, name: str) -> ir.Value:
         return self._source(name)
 
-    def norm(self, residual: ir.Value, module: str) -> ir.Value:
+    def norm(self, x: ir.Value, module: str | None) -> ir.Value:
+        if module is None:
+            return self.emit("Cast", x, to=self._dtype)
+        return self._narrow(self.norm_residual(self._widen(x) if module.endswith("output_norm") else x, module))
+
+    def norm_residual(self, residual: ir.Value, module: str) -> ir.Value:
         scale, eps = self._source(f"{module}.weight"), self._spec.norm_eps
         if self._spec.norm == "layer":
-            bias = self._source(f"{module}.bias")
-            return self._narrow(self.emit("LayerNormalization", residual, scale, bias, epsilon=float(eps)))
+            return self.emit("LayerNormalization", residual, scale, self._source(f"{module}.bias"), epsilon=float(eps))
         square = self.emit("Pow", residual, self.constant(2))
         mean = self.emit("ReduceMean", square, self.constant([-1], np.int64))
         root = self.emit("Sqrt", self.emit("Add", mean, self.constant(eps)))
-        return self._narrow(self.emit("Mul", self.emit("Div", residual, root), scale))
+        return self.emit("Mul", self.emit("Div", residual, root), scale)
 
-    def linear(self, x: ir.Value, module: str) -> ir.Value:
+    def _product(self, x: ir.Value, module: str) -> ir.Value:
         operands = [x, self._source(f"{module}.weight")]
         if self._dtype == ir.DataType.FLOAT16:
             # TensorRT folds these casts into one fp16 product that sums in fp32. Without them it may sum in fp16.
-            x = self._narrow(self.emit("Gemm", *map(self._widen, operands), transB=1))
-        else:
-            x = self.emit("Gemm", *operands, transB=1)
+            return self._narrow(self.emit("Gemm", *map(self._widen, operands), transB=1))
+        return self.emit("Gemm", *operands, transB=1)
+
+    def linear(self, x: ir.Value, module: str) -> ir.Value:
+        x = self._product(x, module)
         if weight_shape(f"{module}.bias", self._spec):
             x = self.emit("Add", x, self._source(f"{module}.bias"))
         return x
@@ -91,7 +100,8 @@ class Lowering(Nodes):
                 return self.emit("Mul", x, self.emit("Sigmoid", x))
 
     def add(self, residual: ir.Value, x: ir.Value) -> ir.Value:
-        return self.emit("Add", residual, self._widen(x))
+        x, scale = self._widen(x), self._spec.residual_scale
+        return self.emit("Add", residual, x if scale == 1 else self.emit("Mul", x, self.constant(scale)))
 
     def logits(self, hidden: ir.Value) -> ir.Value:
         # Casting the operands instead would make TensorRT copy the whole matrix to fp32 on every run.
@@ -100,43 +110,33 @@ class Lowering(Nodes):
 
 
 def serialize(inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], nodes: Nodes, **more: Any) -> bytes:
-    graph = ir.Graph(inputs, outputs, nodes=nodes.nodes, opset_imports={"": _OPSET}, name="logitrt", **more)
+    opsets = {"": _OPSET} | {node.domain: 1 for node in nodes.nodes if node.domain}
+    graph = ir.Graph(inputs, outputs, nodes=nodes.nodes, opset_imports=opsets, name="logitrt", **more)
     return ir.to_proto(ir.Model(graph, ir_version=_IR_VERSION)).SerializeToString()
 
 
-def stage_tensors(spec: ModelSpec, dtype: str) -> dict[str, tuple[str, int]]:
-    """The dtype and width of each tensor that flows between stages on a GPU."""
-    return {
-        "residual": ("float32", spec.hidden_size),
-        "next_residual": ("float32", spec.hidden_size),
-        "qkv": (dtype, spec.qkv_size),
-        "attended": (dtype, spec.attended_size),
-        "hidden": (dtype, spec.hidden_size),
-        "logits": ("float32", padded_vocab(spec.vocab_size)),
-    }
-
-
-def stage_graph(stage: Stage, spec: ModelSpec, dtype: str, *, with_plugin: bool = False) -> bytes:
-    """A stage whose weights are inputs, so that one plan serves every layer. The head may end in the logprob plugin."""
-    flowing = stage_tensors(spec, dtype)
-    inputs: list[ir.Value] = []
+def plan_graph(segment: Segment, spec: ModelSpec, dtype: str, *, with_plugin: bool = False) -> bytes:
+    """Weights are inputs, so that one plan serves every layer. The head may end in the logprob plugin."""
 
     def declare(value: ir.Value, name: str, element: ir.DataType, shape: Sequence[int | str]) -> ir.Value:
         value.name, value.type, value.shape = name, ir.TensorType(element), ir.Shape(shape)
         return value
 
-    def typed(value: ir.Value, name: str) -> ir.Value:
-        if name in flowing:
-            return declare(value, name, ir.DataType.from_numpy(DTYPES[flowing[name][0]]), [ROWS, flowing[name][1]])
-        shape = (padded_vocab(spec.vocab_size), spec.hidden_size) if name == "head.weight" else weight_shape(name, spec)
-        return declare(value, name, ir.DataType.from_numpy(DTYPES[weight_dtype(name, dtype)]), shape)
+    def element(name: str) -> ir.DataType:
+        return ir.DataType.from_numpy(DTYPES[name])
 
-    def source(name: str) -> ir.Value:
-        inputs.append(typed(ir.Value(), name))
+    def weight(name: str) -> ir.Value:
+        shape = weight_shape(name, spec)
+        if name == "head.weight":
+            shape = (padded_vocab(shape[0]), shape[1])
+        inputs.append(declare(ir.Value(), name, element(weight_dtype(name, dtype)), shape))
         return inputs[-1]
 
-    lowering = Lowering(spec, dtype, source)
-    outputs = [typed(value, name) for name, value in define(stage, spec, lowering).items()]
+    values = {flow: declare(ir.Value(), flow.name, element(flow.dtype), [ROWS, flow.width]) for flow in segment.inputs}
+    inputs, lowering = list(values.values()), Lowering(spec, dtype, weight)
+    for call in segment.calls:
+        values[call.output] = getattr(lowering, call.operation)(*(values[flow] for flow in call.inputs), *call.names)
+    outputs = [declare(values[flow], flow.name, element(flow.dtype), [ROWS, flow.width]) for flow in segment.outputs]
     if with_plugin:
         capacity = [record_capacity(spec.vocab_size)]
         inputs.append(declare(ir.Value(), "head_rows", INT, [ROWS, HEAD_ROW.itemsize // 4]))

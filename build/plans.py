@@ -7,7 +7,8 @@ from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from logitrt.build.onnx_stages import stage_graph
+from logitrt.build.onnx_stages import plan_graph
+from logitrt.build.segments import segments
 from logitrt.build.spec import ModelSpec
 from logitrt.build.stages import Stage, body_stages
 from logitrt.plugins import disk_cache, tensorrt_plugin
@@ -113,11 +114,15 @@ class PlanRecipe:
 
 def plan_recipes(trt: ModuleType, spec: ModelSpec, dtype: str, max_num_tokens: int) -> dict[str, PlanRecipe]:
     recipes = {
-        stage.value: PlanRecipe(stage_graph(stage, spec, dtype), max_num_tokens)
+        segment.name: PlanRecipe(plan_graph(segment, spec, dtype), max_num_tokens)
         for stage in dict.fromkeys(body_stages(spec))
+        for segment in segments(stage, spec, dtype)
+        if segment.is_plan
     }
-    recipes[Stage.HEAD.value] = PlanRecipe(stage_graph(Stage.HEAD, spec, dtype), HEAD_TILE_ROWS)
-    if tensorrt_plugin.accepts_plugins(trt):
-        graph = stage_graph(Stage.HEAD, spec, dtype, with_plugin=True)
+    (head,) = segments(Stage.HEAD, spec, dtype)
+    recipes[head.name] = PlanRecipe(plan_graph(head, spec, dtype), HEAD_TILE_ROWS)
+    # A scale or a cap on the logits is a kernel of ours, which must run between the product and the logprobs.
+    if tensorrt_plugin.accepts_plugins(trt) and spec.logit_scale == 1 and not spec.logit_cap:
+        graph = plan_graph(head, spec, dtype, with_plugin=True)
         recipes[HEAD_WITH_PLUGIN] = PlanRecipe(graph, HEAD_TILE_ROWS, with_plugin=True)
     return recipes

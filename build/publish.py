@@ -36,7 +36,8 @@ def check_replaceable(target: Path) -> None:
         raise ValueError(f"{target} is a file; name a new or empty folder")
     ours: set[Path] = set()
     if is_engine_folder(target) and ((target / WEIGHTS).exists() or b"xxh3_128" in (target / MANIFEST).read_bytes()):
-        plans = [target / f"{name}.plan" for name in (*Stage, HEAD_WITH_PLUGIN)]
+        plans = [path for stage in Stage for path in target.glob(f"{stage}_[0-9].plan")]
+        plans += [target / f"{name}.plan" for name in (*Stage, HEAD_WITH_PLUGIN)]
         ours = {target / MANIFEST, target / WEIGHTS, *plans, *tokenizer_inputs(target)}
     if other := sorted(set(target.iterdir()) - ours):
         raise ValueError(f"{target} already holds {other[0].name}, which is no part of an engine; name another folder")

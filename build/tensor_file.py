@@ -2,18 +2,41 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from logitrt.plugins.arrays import DTYPES, Array, round_up
+from logitrt.plugins.arrays import STORED_DTYPES, Array, round_up
 
-_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8", "I32": "int32"}
 _PIECE_ELEMENTS = 2**23
+
+
+class Tensor(Protocol):
+    """An array whose contents are not touched until they are asked for."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def map(self) -> Array: ...
+
+
+@dataclass(frozen=True)
+class DerivedTensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    map: Callable[[], Array]
 
 
 @dataclass(frozen=True)
@@ -28,7 +51,7 @@ class StoredTensor:
     def dtype(self) -> np.dtype[Any]:
         if self.code not in _DTYPE_NAMES:
             raise ValueError(f"{self.name} in {self.path.name} is {self.code}; weights must be F32, F16 or BF16")
-        return DTYPES[_DTYPE_NAMES[self.code]]
+        return STORED_DTYPES[_DTYPE_NAMES[self.code]]
 
     @property
     def nbytes(self) -> int:
@@ -37,6 +60,11 @@ class StoredTensor:
     def map(self) -> Array:
         """Read-only. Its pages leave this process when the array is dropped."""
         return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape))
+
+    def piece(self, index: int, count: int) -> "StoredTensor":
+        """One of `count` equal runs of its rows."""
+        offset, shape = self.offset + index * (self.nbytes // count), (self.shape[0] // count, *self.shape[1:])
+        return replace(self, name=f"{self.name}.{index}", offset=offset, shape=shape)
 
 
 def read_tensors(path: Path) -> dict[str, StoredTensor]:
@@ -67,7 +95,7 @@ def encode_tensors(
     layout: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]], contents: Mapping[str, Iterable[Array]]
 ) -> Iterator[bytes | memoryview]:
     """A file's bytes. Each tensor's `contents` are runs of its rows, and are not read before their turn."""
-    codes = {DTYPES[name]: code for code, name in _DTYPE_NAMES.items()}
+    codes = {STORED_DTYPES[name]: code for code, name in _DTYPE_NAMES.items()}
     # The format allows no gaps, so wide types go first to keep every tensor aligned.
     names = sorted(layout, key=lambda name: -layout[name][0].itemsize)
     header, end = {}, 0

@@ -12,6 +12,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
+STORED_DTYPES: dict[str, np.dtype[Any]] = DTYPES | {"uint8": np.dtype(np.uint8), "int32": np.dtype(np.int32)}
 
 
 def round_up(value: int, multiple: int) -> int:

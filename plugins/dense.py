@@ -20,7 +20,7 @@ def dense_defines(dtype: str, widths: Sequence[int], layer_norm: bool, activatio
 
 
 class DenseKernels:
-    """An address of 0 stands for an absent bias."""
+    """An address of 0 stands for an absent tensor."""
 
     def __init__(self, device: Device, defines: dict[str, int]) -> None:
         self._pack = defines["PACK"]
@@ -39,10 +39,14 @@ class DenseKernels:
         summed: int,
         norm: tuple[int, int, float],
         out: int,
+        *,
+        weight: float = 1.0,
+        normed: int = 0,
     ) -> None:
         """`terms` are up to two (product, bias) pairs; `norm` is its scale, shift and epsilon."""
         a, b = [*terms, (0, 0), (0, 0)][:2]
-        self._add_norm(shape[0], _THREADS, residual, *a, *b, summed, *norm[:2], float(norm[2]), shape[1], out)
+        adding = (residual, *a, *b, float(weight), summed)
+        self._add_norm(shape[0], _THREADS, *adding, *norm[:2], float(norm[2]), shape[1], out, normed)
 
     def activate(self, shape: tuple[int, int], x: int, bias: int, out: int) -> None:
         self._activate(self._blocks(*shape), _THREADS, x, bias, *shape, out)

@@ -26,6 +26,15 @@ def record_capacity(vocab_size: int) -> int:
     return 32 * vocab_size + 2**16
 
 
+def shape_logits(logits: Array, scale: float, cap: float) -> None:
+    """Applies a model's scale and soft cap to the head's product, in place."""
+    if scale != 1 or cap:
+        logits *= np.float32(scale / (cap or 1))
+    if cap:
+        np.tanh(logits, out=logits)
+        logits *= np.float32(cap)
+
+
 def top_ids(values: Array, k: int) -> Array:
     """The ids of the k largest values, largest first, ties to the lower id."""
     if 4 * k <= _STRIPES <= len(values):

@@ -1,17 +1,35 @@
 """The supported model families."""
 
+from dataclasses import replace
 from typing import Any
 
 from logitrt.build.config import Config
-from logitrt.build.families import gpt2, gpt_neox, llama  # noqa: F401  (importing registers them)
-from logitrt.build.families.registry import FAMILIES, Family
+
+# Importing a family registers it.
+from logitrt.build.families import falcon, gemma, gpt2, gpt_neox, granite, llama, mistral, olmo2, opt, phi3, qwen  # noqa: F401
+from logitrt.build.families.registry import FAMILIES, Family, WeightNames
+from logitrt.build.four_bit import read_packing
 from logitrt.build.spec import ModelSpec
+
+_VISION_SETTINGS = (
+    "vision_config",
+    "visual",
+    "img_processor",
+    "mm_vision_tower",
+    "image_token_id",
+    "image_token_index",
+)
 
 
 def find_family(fields: dict[str, Any]) -> Family:
     model_type = fields.get("model_type")
+    if vision := [name for name in _VISION_SETTINGS if fields.get(name) is not None]:
+        raise ValueError(
+            f"{model_type!r} is a vision-language model (it has {vision[0]}); only text models are supported"
+        )
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ValueError(f"model_type {model_type!r} is not a supported family; these are: {', '.join(FAMILIES)}")
+        known = ", ".join(sorted(FAMILIES))
+        raise ValueError(f"model_type {model_type!r} is not a supported family; these are: {known}")
     for architecture in fields.get("architectures") or []:
         if "For" in str(architecture) and not str(architecture).endswith("ForCausalLM"):
             raise ValueError(f"the architecture {architecture} is not a causal language model")
@@ -23,7 +41,17 @@ def describe(fields: dict[str, Any]) -> ModelSpec:
     family, config = find_family(fields), Config(fields)
     try:
         spec = family.describe(config)
-    except (ArithmeticError, KeyError, TypeError) as error:
+    except (ArithmeticError, LookupError, TypeError) as error:
         raise ValueError(f"config.json has a missing or impossible value: {error!r}") from None
+    if packing := read_packing(config.get("quantization_config")):
+        group = packing.stored_group(spec.hidden_size, spec.attended_size, spec.mlp_size)
+        spec = replace(spec, four_bit_group=group, four_bit_reordered=packing.reordered)
+    if spec.num_experts:
+        config.get("num_experts"), config.get("num_local_experts")  # two names of one setting
     config.refuse_unread_settings()
     return spec
+
+
+def weight_names(fields: dict[str, Any]) -> WeightNames:
+    names = find_family(fields).names
+    return names if isinstance(names, WeightNames) else names(Config(fields))

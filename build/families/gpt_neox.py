@@ -1,6 +1,6 @@
 from logitrt.build.config import Config
 from logitrt.build.families.registry import WeightNames, family
-from logitrt.build.rope import rope_fields
+from logitrt.build.positions import rope_fields
 from logitrt.build.spec import ModelSpec
 
 NAMES = WeightNames(

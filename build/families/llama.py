@@ -1,27 +1,51 @@
+"""Llama, and the parts of it that most families share."""
+
+from typing import Any
+
 from logitrt.build.config import Config
 from logitrt.build.families.registry import family
-from logitrt.build.rope import rope_fields
+from logitrt.build.positions import rope_fields
 from logitrt.build.spec import ModelSpec
+
+
+def head_dim_of(config: Config) -> int:
+    return int(config.get("head_dim", config.hidden_size // config.num_attention_heads))
+
+
+def like_llama(config: Config, **changes: Any) -> ModelSpec:
+    head_dim = head_dim_of(config)
+    fields = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "mlp_size": config.intermediate_size,
+        "num_layers": config.num_hidden_layers,
+        "num_heads": config.num_attention_heads,
+        "num_kv_heads": config.num_key_value_heads,
+        "head_dim": head_dim,
+        "norm": "rms",
+        "norm_eps": config.rms_norm_eps,
+        "activation": changes.get("activation") or config.activation("hidden_act"),
+        "attention_scale": head_dim**-0.5,
+        "gated_mlp": True,
+        "tied_head": config.tie_word_embeddings,
+    }
+    return ModelSpec(**fields | ({} if "rope_frequencies" in changes else rope_fields(config, head_dim)) | changes)
+
+
+def attention_biases(config: Config) -> dict[str, Any]:
+    return {"qkv_bias": config.attention_bias, "out_bias": config.attention_bias}
+
+
+def window_fields(config: Config, *, by_layer: bool = False) -> dict[str, Any]:
+    window, layers = config.sliding_window, range(config.num_hidden_layers)
+    if not by_layer:
+        return {} if window is None else {"window": window, "window_layers": tuple(layers)}
+    if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"the config's layer type {min(unknown)} is not supported")
+    windowed = tuple(layer for layer in layers if config.layer_types[layer] == "sliding_attention")
+    return {"window": window, "window_layers": windowed} if windowed else {}
 
 
 @family("llama")
 def llama(config: Config) -> ModelSpec:
-    return ModelSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        num_layers=config.num_hidden_layers,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        norm="rms",
-        norm_eps=config.rms_norm_eps,
-        activation=config.activation("hidden_act"),
-        attention_scale=config.head_dim**-0.5,
-        gated_mlp=True,
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        tied_head=config.tie_word_embeddings,
-        **rope_fields(config, config.head_dim),
-    )
+    return like_llama(config, mlp_bias=config.mlp_bias, **attention_biases(config))

@@ -1,7 +1,7 @@
 """A family is a function from a config to a spec, plus where its checkpoints keep each weight."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from logitrt.build.config import Config
 from logitrt.build.spec import ModelSpec
@@ -13,10 +13,17 @@ Describe = Callable[[Config], ModelSpec]
 class WeightNames:
     prefix: str  # of the base model, which some checkpoints leave out
     layer: str  # formatted with the layer's index
-    modules: Mapping[str, str | tuple[str, ...]]  # ours to theirs; a tuple is joined along the outputs
+    # Ours to theirs. A tuple is joined along the outputs, and {} stands for each expert's index.
+    modules: Mapping[str, str | tuple[str, ...]]
     heads: tuple[str, ...] = ("lm_head",)  # spellings of the output matrix
     transposed: bool = False  # layer matrices are [inputs, outputs]
-    qkv_by_head: bool = False  # Q, K and V alternate head by head
+    qkv_by_head: bool = False  # each key/value head's queries come first, then its K, then its V
+    norms_add_one: bool = False  # a norm multiplies by 1 + its weight
+    position_offset: int = 0  # the row of position 0
+    aliases: tuple[tuple[str, str], ...] = ()  # a part of a stored name, and how `modules` spells it
+
+    def renamed(self, **modules: str | tuple[str, ...]) -> "WeightNames":
+        return replace(self, modules={**self.modules, **modules})
 
 
 LLAMA_NAMES = WeightNames(
@@ -26,6 +33,7 @@ LLAMA_NAMES = WeightNames(
         "embedding": "embed_tokens",
         "attention_norm": "input_layernorm",
         "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "qk_norm": ("self_attn.q_norm", "self_attn.k_norm"),
         "out": "self_attn.o_proj",
         "mlp_norm": "post_attention_layernorm",
         "up": ("mlp.gate_proj", "mlp.up_proj"),
@@ -35,16 +43,19 @@ LLAMA_NAMES = WeightNames(
 )
 
 
+Names = WeightNames | Callable[[Config], WeightNames]
+
+
 @dataclass(frozen=True)
 class Family:
     describe: Describe
-    names: WeightNames
+    names: Names
 
 
 FAMILIES: dict[str, Family] = {}
 
 
-def family(model_type: str, names: WeightNames = LLAMA_NAMES) -> Callable[[Describe], Describe]:
+def family(model_type: str, names: Names = LLAMA_NAMES) -> Callable[[Describe], Describe]:
     def register(describe: Describe) -> Describe:
         FAMILIES[model_type] = Family(describe, names)
         return describe

@@ -4,7 +4,8 @@
 // the total in order, whether one block walks through them all or each has its own. So a token's bits do not depend
 // on its neighbours, on chunking, or on whether it was prefilled or decoded.
 //
-// Defined by the launcher: HEADS, KV_HEADS, HEAD_DIM, WIDTH (HEAD_DIM padded to 16), ROTARY_PAIRS, TILE_KEYS, SPLIT_KEYS.
+// Defined by the launcher: HEADS, KV_HEADS, HEAD_DIM, WIDTH (HEAD_DIM padded to 16), ROTARY_PAIRS, TILE_KEYS,
+// SPLIT_KEYS, WINDOW (0 for none), CAPPED, ALIBI, QK_NORM (0: none, 1: over each head, 2: over all of Q and all of K).
 #include <step.cuh>
 
 #define THREADS 128
@@ -23,11 +24,29 @@ struct Partial {
   Carry rows[16];
 };
 
-// Rotates Q and K, and puts Q in `queries` [tokens, HEADS, WIDTH] and K and V in `pool` [slots, 2, KV_HEADS, WIDTH].
+// What each head of Q and K is multiplied by, to give it a mean square of 1.
+__device__ inline void find_norms(const Scalar* in, float eps, float* factors) {
+  __shared__ float squares[HEADS + KV_HEADS];
+  for (int head = threadIdx.x / 32; head < HEADS + KV_HEADS; head += blockDim.x / 32) {
+    float sum = 0.0f;
+    for (int d = threadIdx.x % 32; d < HEAD_DIM; d += 32) sum += widen(in[head * HEAD_DIM + d]) * widen(in[head * HEAD_DIM + d]);
+    sum = warp_reduce(sum, Sum());
+    if (threadIdx.x % 32 == 0) squares[head] = sum;
+  }
+  __syncthreads();
+  for (int head = threadIdx.x; head < HEADS + KV_HEADS; head += blockDim.x) {
+    int first = QK_NORM == 1 ? head : head < HEADS ? 0 : HEADS, count = QK_NORM == 1 ? 1 : head < HEADS ? HEADS : KV_HEADS;
+    float sum = 0.0f;
+    for (int other = first; other < first + count; ++other) sum += squares[other];
+    factors[head] = 1.0f / sqrtf(sum / (count * HEAD_DIM) + eps);
+  }
+}
+
+// Norms and rotates Q and K, and puts Q in `queries` [tokens, HEADS, WIDTH] and K and V in `pool` [slots, 2, KV_HEADS, WIDTH].
 extern "C" __global__ void __launch_bounds__(256)
-    write_kv(const Step* step, const Scalar* qkv, const float* frequencies, float rope_scale, Scalar* queries,
-             Scalar* pool) {
-  __shared__ float cosines[ROTARY_PAIRS + 1], sines[ROTARY_PAIRS + 1];
+    write_kv(const Step* step, const Scalar* qkv, const float* norm, float eps, const float* frequencies,
+             float rope_scale, Scalar* queries, Scalar* pool) {
+  __shared__ float cosines[ROTARY_PAIRS + 1], sines[ROTARY_PAIRS + 1], factors[HEADS + KV_HEADS];
   if (blockIdx.x >= step->num_tokens) return;
   Token token = step->tokens()[blockIdx.x];
   for (int pair = threadIdx.x; pair < ROTARY_PAIRS; pair += blockDim.x) {
@@ -35,15 +54,21 @@ extern "C" __global__ void __launch_bounds__(256)
     cosines[pair] = cosf(angle) * rope_scale;
     sines[pair] = sinf(angle) * rope_scale;
   }
-  __syncthreads();
   const Scalar* in = qkv + (i64)blockIdx.x * (HEADS + 2 * KV_HEADS) * HEAD_DIM;
+  if (QK_NORM) find_norms(in, eps, factors);
+  __syncthreads();
+  auto normed = [&](int i) {
+    if (!QK_NORM) return widen(in[i]);
+    int head = i / HEAD_DIM;
+    return widen(in[i]) * factors[head] * norm[QK_NORM == 1 ? (head >= HEADS) * HEAD_DIM + i % HEAD_DIM : i];
+  };
   for (int i = threadIdx.x; i < (HEADS + (token.slot < 0 ? 0 : KV_HEADS)) * HEAD_DIM; i += blockDim.x) {
     int head = i / HEAD_DIM, d = i % HEAD_DIM;
-    float x = widen(in[i]);
+    float x = normed(i);
     if (d < ROTARY_PAIRS)
-      x = x * cosines[d] - widen(in[i + ROTARY_PAIRS]) * sines[d];
+      x = x * cosines[d] - normed(i + ROTARY_PAIRS) * sines[d];
     else if (d < 2 * ROTARY_PAIRS)
-      x = x * cosines[d - ROTARY_PAIRS] + widen(in[i - ROTARY_PAIRS]) * sines[d - ROTARY_PAIRS];
+      x = x * cosines[d - ROTARY_PAIRS] + normed(i - ROTARY_PAIRS) * sines[d - ROTARY_PAIRS];
     if (head < HEADS) {
       queries[((i64)blockIdx.x * HEADS + head) * WIDTH + d] = narrow(x);
       continue;
@@ -216,22 +241,44 @@ __device__ inline void fetch_keys(const Scalar* pool, const int* slots, int firs
   commit_copies();
 }
 
+__device__ inline float to_bfloat16(float finite) {
+  u32 bits = __float_as_uint(finite);
+  return __uint_as_float((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000u);
+}
+
+// A product of Q and K as an exponent of two. The rounding of ALiBi is the model's: see attention.py.
+__device__ inline float exponent(float product, float scale, float cap, float slope, int key) {
+  if (ALIBI) product += to_bfloat16(slope * to_bfloat16((float)key));
+  return CAPPED ? tanhf(product * (scale / cap)) * (cap * LOG2_E) : product * (scale * LOG2_E);
+}
+
 // The grid is fixed, so that it can sit in a CUDA graph: blocks stride over (tile, K/V head) pairs.
 extern "C" __global__ void __launch_bounds__(THREADS)
     attend(const Step* step, const Scalar* queries, const Scalar* pool, const int* table, i64 table_width, float scale,
-           i64 shared, Carry* carries, Partial* partials, Scalar* attended) {
+           float cap, const float* all_slopes, i64 shared, Carry* carries, Partial* partials, Scalar* attended) {
   int warp_row = threadIdx.x / 32 * 16, own_row = warp_row + threadIdx.x % 32 / 4, own_column = threadIdx.x % 4 * 2;
   for (int work = blockIdx.x; work < (shared ? step->num_shared : step->num_tiles) * KV_HEADS; work += gridDim.x) {
     Tile tile = (shared ? step->shared() : step->tiles())[work / KV_HEADS];
     int kv_head = work % KV_HEADS;
     const Scalar* head_pool = pool + kv_head * WIDTH;
     const int* slots = table + tile.table_row * table_width;
+    if (WINDOW) {  // keys that are masked for every row would change nothing
+      int earliest = step->tokens()[tile.token + tile.first_row / GROUP].position;
+      if (shared) earliest = tile.key_end;
+      tile.key_begin = Max()(tile.key_begin, (earliest - WINDOW + 1) / TILE_KEYS * TILE_KEYS);
+    }
     fetch_keys(head_pool, slots, tile.key_begin, tile.key_end);
 
     // Rows past the end repeat the last one, and are not written.
     int rows[2] = {min(own_row, tile.rows - 1), min(own_row + 8, tile.rows - 1)};
-    int last_key[2] = {tile.position + (tile.first_row + rows[0]) / GROUP,
-                       tile.position + (tile.first_row + rows[1]) / GROUP};
+    int last_key[2];
+    float slopes[2] = {};
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      int token = (tile.first_row + rows[h]) / GROUP;
+      last_key[h] = WINDOW ? step->tokens()[tile.token + token].position : tile.position + token;
+      if (ALIBI) slopes[h] = to_bfloat16(all_slopes[query_index(tile, kv_head, rows[h]) % HEADS]);
+    }
     Queries own(queries + query_index(tile, kv_head, rows[0]) * WIDTH,
                 queries + query_index(tile, kv_head, rows[1]) * WIDTH);
     Softmax total, split;
@@ -255,8 +302,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         own.multiply(scores, buffer_for(first_key));
 #pragma unroll
         for (int i = 0; i < TILE_KEYS / 2; ++i) {
-          bool seen = first_key + i / 4 * 8 + own_column + i % 2 <= last_key[i % 4 / 2];
-          scores[i / 4][i % 4] = seen ? scores[i / 4][i % 4] * (scale * LOG2_E) : MINUS_INFINITY;
+          int key = first_key + i / 4 * 8 + own_column + i % 2, h = i % 4 / 2;
+          bool seen = key <= last_key[h] && (!WINDOW || key > last_key[h] - WINDOW);
+          scores[i / 4][i % 4] = seen ? exponent(scores[i / 4][i % 4], scale, cap, slopes[h], key) : MINUS_INFINITY;
         }
         split.weigh(scores);
         add_values(split.values, scores, buffer_for(first_key) + TILE_KEYS * PITCH);

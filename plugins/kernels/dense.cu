@@ -24,33 +24,39 @@ __device__ inline Pack<float> load(const T* from) {
   return wide;
 }
 
-__device__ inline void add(Pack<float>& sum, const Scalar* term, i64 offset) {
+__device__ inline void add(Pack<float>& sum, const Scalar* term, i64 offset, float times = 1.0f) {
   if (!term) return;
   Pack<float> wide = load(term + offset);
 #pragma unroll
-  for (int i = 0; i < PACK; ++i) sum.at[i] += wide.at[i];
+  for (int i = 0; i < PACK; ++i) sum.at[i] = fmaf(wide.at[i], times, sum.at[i]);
 }
 
-// sum = residual + a + a_bias + b + b_bias, then out = norm(sum). Any term may be null, and `sum` may be `residual`.
+// sum = residual + weight (a + a_bias + b + b_bias), then out = norm(sum), which is also kept in `normed` as fp32.
+// Only `out` may not be null; a null `scale` means no norm. `sum` and `normed` may be `residual`.
 // One block per row; a thread rereads only what it wrote itself.
 extern "C" __global__ void __launch_bounds__(THREADS)
     add_norm(const float* residual, const Scalar* a, const Scalar* a_bias, const Scalar* b, const Scalar* b_bias,
-             float* sum, const float* scale, const float* shift, float eps, i64 width, Scalar* out) {
+             float weight, float* sum, const float* scale, const float* shift, float eps, i64 width, Scalar* out,
+             float* normed) {
   i64 row = blockIdx.x * width;
+  auto add_up = [&](int at) {
+    Pack<float> x = residual ? load(residual + row + at) : Pack<float>{};
+    add(x, a, row + at, weight), add(x, a_bias, at, weight), add(x, b, row + at, weight), add(x, b_bias, at, weight);
+    return x;
+  };
+  auto summed = [&](int at) { return sum ? load(sum + row + at) : add_up(at); };
   float total = 0.0f;
   for (int at = threadIdx.x * PACK; at < width; at += THREADS * PACK) {
-    Pack<float> x = load(residual + row + at);
-    add(x, a, row + at), add(x, a_bias, at), add(x, b, row + at), add(x, b_bias, at);
-    if (a) *(Pack<float>*)(sum + row + at) = x;
+    Pack<float> x = add_up(at);
+    if (sum) *(Pack<float>*)(sum + row + at) = x;
 #pragma unroll
     for (int i = 0; i < PACK; ++i) total += LAYER_NORM ? x.at[i] : x.at[i] * x.at[i];
   }
-  const float* summed = (a ? sum : residual) + row;
   float mean = 0.0f, variance = block_reduce(total, Sum()) / width;
   if (LAYER_NORM) {  // a second pass, since the mean of squares less the squared mean would cancel
     mean = variance, total = 0.0f;
     for (int at = threadIdx.x * PACK; at < width; at += THREADS * PACK) {
-      Pack<float> x = load(summed + at);
+      Pack<float> x = summed(at);
 #pragma unroll
       for (int i = 0; i < PACK; ++i) total += (x.at[i] - mean) * (x.at[i] - mean);
     }
@@ -58,10 +64,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   float inverse = 1.0f / sqrtf(variance + eps);
   for (int at = threadIdx.x * PACK; at < width; at += THREADS * PACK) {
-    Pack<float> x = load(summed + at), times = load(scale + at), plus = LAYER_NORM ? load(shift + at) : Pack<float>{};
+    Pack<float> x = summed(at);
+    if (scale) {
+      Pack<float> times = load(scale + at), plus = LAYER_NORM ? load(shift + at) : Pack<float>{};
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) x.at[i] = fmaf((x.at[i] - mean) * inverse, times.at[i], plus.at[i]);
+    }
+    if (normed) *(Pack<float>*)(normed + row + at) = x;
     Pack<Scalar> result;
 #pragma unroll
-    for (int i = 0; i < PACK; ++i) result.at[i] = narrow(fmaf((x.at[i] - mean) * inverse, times.at[i], plus.at[i]));
+    for (int i = 0; i < PACK; ++i) result.at[i] = narrow(x.at[i]);
     *(Pack<Scalar>*)(out + row + at) = result;
   }
 }

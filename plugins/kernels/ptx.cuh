@@ -39,6 +39,13 @@ __device__ inline u32 pack_halves(float low, float high) {
   return pair;
 }
 
+// a b + c, on two halves at once.
+__device__ inline u32 fma_halves(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn." HALF_NAME "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
 // c (16 x 8) += a (16 x 16) b (16 x 8), across a warp.
 __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF_NAME "." HALF_NAME

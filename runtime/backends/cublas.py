@@ -6,15 +6,14 @@ from functools import partial
 
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.spec import ModelSpec
-from logitrt.build.stages import Stage, body_stages, define, weight_shape
+from logitrt.build.stages import Stage, body_stages, define, stage_tensors, weight_shape
 from logitrt.plugins.arrays import DTYPES
 from logitrt.plugins.cublas import Cublas
 from logitrt.plugins.cuda import CudaDevice
-from logitrt.plugins.dense import DenseKernels, dense_defines
+from logitrt.plugins.dense import DenseKernels
 from logitrt.plugins.logprobs import padded_vocab
-from logitrt.runtime.backends.gpu.dense import HeadOption, RunStage
-
-Address = Callable[[str], int]
+from logitrt.runtime.backends.gpu.dense import Address, HeadOption, RunStage, in_turn
+from logitrt.runtime.backends.gpu.own_products import OwnProducts, dense_kernels
 
 
 @dataclass
@@ -25,13 +24,15 @@ class _Tensor:
     width: int
     bias: str | None = None
     terms: list["_Tensor"] = field(default_factory=list)
+    is_residual: bool = False
+    rounded: "_Tensor | None" = None  # a copy in the model's dtype, if one was made on the way
 
 
 class _Lowering:
     """`stages.Operations`. Launches read their tensors' names when they run, so naming an output redirects it."""
 
-    def __init__(self, spec: ModelSpec, dtype: str, cublas: Cublas, kernels: DenseKernels) -> None:
-        self._spec, self._dtype, self._cublas, self._kernels = spec, dtype, cublas, kernels
+    def __init__(self, spec: ModelSpec, dtype: str, cublas: Cublas, kernels: DenseKernels, own: OwnProducts) -> None:
+        self._spec, self._dtype, self._cublas, self._kernels, self._own = spec, dtype, cublas, kernels, own
         self.launches: list[RunStage] = []
         self.made: list[_Tensor] = []
 
@@ -43,10 +44,21 @@ class _Lowering:
         return weight if weight_shape(weight, self._spec) else None
 
     def input(self, name: str) -> _Tensor:
-        return _Tensor(name, self._spec.attended_size if name == "attended" else self._spec.hidden_size)
+        return _Tensor(name, stage_tensors(self._spec, self._dtype)[name][1], is_residual=name != "attended")
+
+    def _by_own_kernel(self, run: Callable[..., None], x: _Tensor, module: str, width: int) -> _Tensor:
+        out = self._make(module, width)
+        self.launches.append(lambda rows, at: run(rows, at, at(x.name), module, at(out.name)))
+        return out
+
+    def experts(self, x: _Tensor, layer: str) -> _Tensor:
+        return self._by_own_kernel(self._own.experts, x, layer, x.width)
 
     def linear(self, x: _Tensor, module: str) -> _Tensor:
-        out = self._make(module, weight_shape(f"{module}.weight", self._spec)[0], self._if_stored(f"{module}.bias"))
+        width = self._spec.matrix_shape(module)[0]
+        if self._spec.is_four_bit(module):
+            return self._by_own_kernel(self._own.linear, x, module, width)
+        out = self._make(module, width, self._if_stored(f"{module}.bias"))
 
         def launch(rows: int, at: Address) -> None:
             shape = (rows, x.width, out.width)
@@ -56,21 +68,34 @@ class _Lowering:
         return out
 
     def add(self, residual: _Tensor, x: _Tensor) -> _Tensor:
-        return _Tensor(residual.name, residual.width, terms=[*residual.terms, x])
+        return _Tensor(residual.name, residual.width, terms=[*residual.terms, x], is_residual=True)
 
-    def norm(self, residual: _Tensor, module: str) -> _Tensor:
-        source, terms, shift = residual.name, residual.terms, self._if_stored(f"{module}.bias")
-        if terms:
-            residual.name, residual.terms = "next_residual", []
-        out = self._make("normed", residual.width)
+    def norm(self, x: _Tensor, module: str | None, *, replaces_residual: bool = False) -> _Tensor:
+        if module is None and x.rounded:
+            return x.rounded
+        source, terms, weight = (x.name, x.terms, self._spec.residual_scale) if x.is_residual else (None, [x], 1.0)
+        summed = "next_residual" if x.terms else None
+        if summed:
+            x.name, x.terms = summed, []
+        out = self._make(f"normed.{x.width}" if x.is_residual else f"normed.{x.name}", x.width)
+        scale, shift = (self._if_stored(f"{module}.{kind}") for kind in ("weight", "bias"))
 
         def launch(rows: int, at: Address) -> None:
-            pairs = [(at(term.name), at(term.bias) if term.bias else 0) for term in terms]
-            norm = (at(f"{module}.weight"), at(shift) if shift else 0, self._spec.norm_eps)
-            self._kernels.add_norm((rows, out.width), at(source), pairs, at("next_residual"), norm, at(out.name))
+            def maybe(name: str | None) -> int:
+                return at(name) if name else 0
+
+            pairs = [(at(term.name), maybe(term.bias)) for term in terms]
+            norm, normed = (maybe(scale), maybe(shift), self._spec.norm_eps), maybe(summed) * replaces_residual
+            self._kernels.add_norm(
+                (rows, out.width), maybe(source), pairs, maybe(summed), norm, at(out.name), weight=weight, normed=normed
+            )
 
         self.launches.append(launch)
         return out
+
+    def norm_residual(self, residual: _Tensor, module: str) -> _Tensor:
+        residual.rounded = self.norm(residual, module, replaces_residual=True)
+        return residual
 
     def activate(self, x: _Tensor) -> _Tensor:
         out = self._make("activated", self._spec.mlp_size)
@@ -93,7 +118,7 @@ class _Lowering:
 
 def head_option(spec: ModelSpec, dtype: str, open_cublas: Callable[[], Cublas]) -> HeadOption:
     def run(cublas: Cublas, rows: int, at: Address) -> None:
-        shape = (rows, spec.hidden_size, padded_vocab(spec.vocab_size))
+        shape = (rows, spec.embedding_size, padded_vocab(spec.vocab_size))
         cublas.linear(at("hidden"), at("head.weight"), at("logits"), shape, dtype, "float32")
 
     return HeadOption("cuBLASLt", lambda: partial(run, open_cublas()))
@@ -104,22 +129,15 @@ class CublasStages:
 
     def __init__(self, device: CudaDevice, engine: EngineFolder, dtype: str, max_num_tokens: int) -> None:
         spec, cublas = engine.spec, Cublas(device)
-        widths = (spec.hidden_size, spec.mlp_size, spec.qkv_size)
-        kernels = DenseKernels(
-            device, dense_defines(dtype, widths, spec.norm == "layer", spec.activation, spec.gated_mlp)
-        )
-        self._scratch: dict[str, int] = {}
+        kernels, own = dense_kernels(device, spec, dtype), OwnProducts(device, spec, dtype, max_num_tokens)
+        scratch: dict[str, int] = {}
         self.body: dict[Stage, RunStage] = {}
         for stage in dict.fromkeys(body_stages(spec)):
-            lowering = _Lowering(spec, dtype, cublas, kernels)
+            lowering = _Lowering(spec, dtype, cublas, kernels, own)
             for name, tensor in define(stage, spec, lowering).items():
                 lowering.output(name, tensor)
             for tensor in lowering.made:
-                if tensor.name not in self._scratch:
-                    self._scratch[tensor.name] = device.allocate(max_num_tokens * tensor.width * DTYPES[dtype].itemsize)
-            self.body[stage] = partial(self._run, lowering.launches)
+                if tensor.name not in scratch:
+                    scratch[tensor.name] = device.allocate(max_num_tokens * tensor.width * DTYPES[dtype].itemsize)
+            self.body[stage] = in_turn(lowering.launches, scratch)
         self.heads = [head_option(spec, dtype, lambda: cublas)]
-
-    def _run(self, launches: list[RunStage], rows: int, address: Address) -> None:
-        for launch in launches:
-            launch(rows, lambda name: self._scratch.get(name) or address(name))

@@ -16,6 +16,7 @@ from logitrt.plugins.arrays import Array
 from logitrt.plugins.attention import TILE_KEYS, Attention, Blocks, new_pool
 from logitrt.plugins.batch import ID, POSITION, ROW
 from logitrt.plugins.head import answer_rows
+from logitrt.plugins.logprobs import shape_logits
 from logitrt.runtime.backends import host
 from logitrt.runtime.executor import Step
 from logitrt.runtime.options import EngineOptions
@@ -56,7 +57,8 @@ def _open_sessions(engine: EngineFolder) -> list[onnxruntime.InferenceSession]:
     settings.log_severity_level = 3
     folder = (engine.path / WEIGHTS).resolve().parent
     settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-    return [onnxruntime.InferenceSession(graph, settings, ["CPUExecutionProvider"]) for graph in (*graphs, mix_graph())]
+    graphs.append(mix_graph(engine.spec.attention_cap))
+    return [onnxruntime.InferenceSession(graph, settings, ["CPUExecutionProvider"]) for graph in graphs]
 
 
 class OnnxRuntimeExecutor:
@@ -68,10 +70,13 @@ class OnnxRuntimeExecutor:
         *self._body, self._head, self._mixer = _open_sessions(engine)
         self._embedding = engine.weights["embedding.weight"].map()
         self._positions = engine.weights["positions.weight"].map() if spec.learned_positions else None
+        norms = (engine.weights.get(f"layers.{layer}.qk_norm.weight") for layer in range(spec.num_layers))
+        self._qk_norms = [None if norm is None else norm.map().astype(np.float32) for norm in norms]
         token_bytes = 4 * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim
         self.limits = replace(wished, kv_tokens=options.pool_tokens(wished, host.free_memory(), token_bytes))
         self.step_sizes = [size for size in (1, 2, 3, 5, 6, 7, 13, 64, 171) if size <= wished.max_num_tokens]
-        self._pools = [new_pool(spec.attention, self.limits.kv_tokens) for _ in range(spec.num_layers)]
+        self._shapes = [spec.attention_in(layer) for layer in range(spec.num_layers)]
+        self._pools = [new_pool(shape, self.limits.kv_tokens) for shape in self._shapes]
         self._table = np.zeros((wished.max_batch_size, wished.max_seq_len), np.int32)
         self._last_tokens = np.zeros(wished.max_batch_size, np.int32)
 
@@ -82,16 +87,19 @@ class OnnxRuntimeExecutor:
         spec, batch = self._spec, step.batch
         self._table.ravel()[batch.table_edits[:, 0]] = batch.table_edits[:, 1]
         ids = np.where(batch.tokens[:, ID] < 0, self._last_tokens[batch.tokens[:, ROW]], batch.tokens[:, ID])
-        residual = self._embedding[ids].astype(np.float32)
+        residual = self._embedding[ids].astype(np.float32) * np.float32(spec.embedding_scale)
+        inputs = {}
+        if spec.projected_size:
+            inputs["embedded"], residual = residual, np.zeros((len(ids), spec.hidden_size), np.float32)
         if self._positions is not None:
             residual += self._positions[batch.tokens[:, POSITION]].astype(np.float32)
 
-        attention = Attention(spec.attention, batch, self._table, self._mix)
-        (qkv,) = self._body[0].run(None, {"residual": residual})
-        attended = attention(qkv, self._pools[0], spec.scale_in(0))
-        for layer in range(1, spec.num_layers):
-            qkv, residual = self._body[layer].run(None, {"residual": residual, "attended": attended})
-            attended = attention(qkv, self._pools[layer], spec.scale_in(layer))
+        attention = {shape: Attention(shape, batch, self._table, self._mix) for shape in set(self._shapes)}
+        for layer, shape in enumerate(self._shapes):
+            qkv, *changed = self._body[layer].run(None, {"residual": residual, **inputs})
+            (residual,) = changed or [residual]
+            attended = attention[shape](qkv, self._pools[layer], spec.scale_in(layer), self._qk_norms[layer])
+            inputs = {"attended": attended}
 
         # The last stage feeds only the head, so it runs on the head's rows alone.
         tiles = [np.empty(0, np.int32)]
@@ -100,6 +108,7 @@ class OnnxRuntimeExecutor:
             sources = rows["source"]
             (hidden,) = self._body[-1].run(None, {"residual": residual[sources], "attended": attended[sources]})
             (logits,) = self._head.run(None, {"hidden": hidden})
+            shape_logits(logits, spec.logit_scale, spec.logit_cap)
             tiles.append(answer_rows(logits, rows, step.chosen_ids, self._last_tokens))
         records = np.concatenate(tiles)
         return lambda: records
@@ -110,5 +119,5 @@ class OnnxRuntimeExecutor:
         shrinking = onnxruntime.RunOptions()
         shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         one, cells = np.zeros((1, 1), np.float32), np.zeros((1, 1, TILE_KEYS), np.int32)
-        blocks = Blocks(cells[..., :1], cells, cells.astype(np.float32))
+        blocks = Blocks(cells[..., :1], cells, cells[None].astype(np.float32))
         mixer.run(None, {"queries": one, "keys": one, "values": one, **vars(blocks)}, shrinking)

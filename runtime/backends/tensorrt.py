@@ -1,6 +1,5 @@
-"""The TensorRT back end: each dense stage is a plan whose weights are inputs, bound anew for every layer."""
+"""The TensorRT back end: dense stages are plans whose weights are inputs, bound anew for every layer."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,11 +13,14 @@ from logitrt.build.plans import (
     plan_recipes,
     tensorrt_log,
 )
-from logitrt.build.stages import Stage, body_stages
+from logitrt.build.segments import Call, segments
+from logitrt.build.stages import Stage, body_stages, stage_tensors
 from logitrt.plugins import disk_cache, tensorrt_plugin
+from logitrt.plugins.arrays import DTYPES
 from logitrt.plugins.cuda import CudaDevice
 from logitrt.runtime.backends import cublas
-from logitrt.runtime.backends.gpu.dense import HeadOption, RunStage
+from logitrt.runtime.backends.gpu.dense import Address, HeadOption, RunStage, in_turn
+from logitrt.runtime.backends.gpu.own_products import OwnProducts
 
 
 class _Plan:
@@ -64,7 +66,7 @@ class _Plan:
                 self._require(context.set_input_shape(name, (rows, *shape[1:])), f"take {rows} rows")
         return context
 
-    def __call__(self, rows: int, address: Callable[[str], int]) -> None:
+    def __call__(self, rows: int, address: Address) -> None:
         is_new = rows not in self._contexts
         if is_new:
             self._contexts[rows] = self._new_context(rows)
@@ -88,11 +90,15 @@ class TensorRtStages:
         self._trt: Any = import_tensorrt()
         self._runtime = self._trt.Runtime(tensorrt_log(self._trt))
         recipes = plan_recipes(self._trt, engine.spec, dtype, max_num_tokens)
-        self.body = {stage: self._load(recipes[stage]) for stage in dict.fromkeys(body_stages(engine.spec))}
-        # Stages run one after another on one stream, so they can share their scratch memory.
-        self._workspace_size = max(plan.workspace_size for plan in self.body.values())
+        self._own = OwnProducts(device, engine.spec, dtype, max_num_tokens)
+        self._plans: list[_Plan] = []
+        self._scratch: dict[tuple[str, int], int] = {}
+        stages = dict.fromkeys(body_stages(engine.spec))
+        self.body = {stage: self._open_stage(stage, recipes, dtype, max_num_tokens) for stage in stages}
+        # Plans run one after another on one stream, so they can share their workspace.
+        self._workspace_size = max(plan.workspace_size for plan in self._plans)
         self._workspace = device.allocate(self._workspace_size)
-        for plan in self.body.values():
+        for plan in self._plans:
             plan.workspace = self._workspace
         self.heads = [
             HeadOption("its TensorRT plan", partial(self._open_head, recipes[Stage.HEAD])),
@@ -102,6 +108,24 @@ class TensorRtStages:
             self.heads.insert(
                 0, HeadOption("an engine with the logprob plugin", partial(self._open_head, recipe), True)
             )
+
+    def _open_stage(self, stage: Stage, recipes: dict[str, PlanRecipe], dtype: str, max_rows: int) -> RunStage:
+        parts: list[RunStage] = []
+        scratch: dict[str, int] = {}
+        for segment in segments(stage, self._engine.spec, dtype):
+            if segment.is_plan:
+                self._plans.append(self._load(recipes[segment.name]))
+                parts.append(self._plans[-1])
+            else:
+                parts += [partial(self._run_kernel, call) for call in segment.calls]
+            for flow in segment.outputs:
+                if flow.name not in stage_tensors(self._engine.spec, dtype):
+                    key = (flow.name, max_rows * flow.width * DTYPES[flow.dtype].itemsize)
+                    scratch[flow.name] = self._scratch[key] = self._scratch.get(key) or self._device.allocate(key[1])
+        return in_turn(parts, scratch)
+
+    def _run_kernel(self, call: Call, rows: int, at: Address) -> None:
+        getattr(self._own, call.operation)(rows, at, at(call.inputs[0].name), *call.names, at(call.output.name))
 
     def _load(self, recipe: PlanRecipe) -> _Plan:
         if recipe.with_plugin:

@@ -32,7 +32,7 @@ class Floor:
     def __init__(self, spec: ModelSpec, device: str, dtype: str) -> None:
         self._spec, self._on_gpu = spec, device == "cuda"
         self._kind = {"device": device, "dtype": getattr(torch, dtype)}
-        shapes = [s for name, s in spec.weight_shapes().items() if name.startswith("layers.") and len(s) == 2]
+        shapes = [s for name, s in spec.weight_shapes.items() if name.startswith("layers.") and len(s) == 2]
         self._body = [self._random(*shape) for shape in shapes]
         self._head = self._random(padded_vocab(spec.vocab_size), spec.hidden_size)
 

@@ -229,7 +229,7 @@ def test_peak_memory_is_under_the_checkpoints_size_plus_1_gb(tmp_path):
     theirs |= {"layers.0.mlp_norm": "h.0.ln_2", "layers.0.qkv": "h.0.attn.c_attn", "layers.0.out": "h.0.attn.c_proj"}
     theirs |= {"layers.0.up": "h.0.mlp.c_fc", "layers.0.down": "h.0.mlp.c_proj"}
     layout = {}
-    for name, shape in describe(config).weight_shapes().items():
+    for name, shape in describe(config).weight_shapes.items():
         module, kind = name.rsplit(".", 1)
         layout[f"{theirs[module]}.{kind}"] = (np.dtype("f4"), shape[::-1] if "layers" in name else shape)
     (source := tmp_path / "large").mkdir()

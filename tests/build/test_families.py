@@ -1,14 +1,19 @@
 """Each family and setting, proved on numbers; and configs that must be refused."""
 
+import re
 import shutil
+from dataclasses import MISSING, fields, replace
 
 import numpy as np
 import pytest
 
 from logitrt import SamplingParams
+from logitrt.build.builder import build_engine
 from logitrt.build.families import describe
-from support.checkpoints import CONFIGS, edit_json, edit_weights
-from support.reference import assert_matches, random_ids
+from logitrt.build.spec import ModelSpec
+from support.checkpoints import CONFIGS, POSITIONS, edit_json, edit_weights
+from support.reference import assert_matches, random_ids, reference
+from support.same_bits import assert_same_bits_everywhere
 
 PARAMS = SamplingParams(max_tokens=4, logprobs=2, prompt_logprobs=2, ignore_eos=True)
 
@@ -18,8 +23,64 @@ def check(open_llm, folder):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_matches_transformers(open_llm, tiny, name):
-    check(open_llm, tiny(name))
+def test_matches_transformers_in_chunks_and_from_the_cache(open_llm, tiny, name):
+    llm, ids = open_llm(tiny(name), max_num_tokens=50), random_ids(300)
+    results = [llm.generate(ids, PARAMS), *llm.generate([ids[:200] + random_ids(9, 1), ids[:1], ids[:70]], PARAMS)]
+    assert llm.stats()["cached_tokens"] > 200
+    for result in results:
+        assert_matches(tiny(name), result, top=2, prompt_top=2)
+
+
+@pytest.mark.parametrize(
+    "setting", [field for field in fields(ModelSpec) if field.default is not MISSING], ids=lambda f: f.name
+)
+def test_switching_off_any_setting_is_noticed(open_llm, tiny, tmp_path, monkeypatch, setting):
+    name = next(name for name in CONFIGS if getattr(describe(CONFIGS[name]), setting.name) != setting.default)
+    spec, off, ids = describe(CONFIGS[name]), {setting.name: setting.default}, random_ids(130)
+    monkeypatch.setattr("logitrt.build.checkpoint.describe", lambda config: replace(spec, **off))
+    try:
+        engine = build_engine(tiny(name), tmp_path / "engine", backend="onnxruntime")
+    except ValueError as error:
+        assert re.search("checkpoint (has|lacks)|sliding_window|of 5 experts", str(error))
+    else:
+        assert (
+            np.abs(open_llm(engine).score(ids, full=True).distribution - reference(tiny(name), ids[:-1])).max() > 0.01
+        )
+
+
+@pytest.mark.parametrize("name", ["gemma2", "olmo2", "falcon-alibi", "qwen3-moe-normalised", "mixtral-gptq"])
+def test_bits_are_the_same_in_any_batch(open_llm, tiny, name):
+    assert_same_bits_everywhere(lambda **options: open_llm(tiny(name), deterministic=True, **options), crowd=3)
+
+
+def test_longrope_stops_at_its_original_length(open_llm, tiny):
+    with pytest.raises(ValueError, match=f"this model holds {POSITIONS}"):
+        open_llm(tiny("phi3-longrope")).generate(random_ids(POSITIONS + 1))
+
+
+def test_four_bit_weights_stay_four_bit(tiny, tmp_path):
+    engine = build_engine(tiny("mistral-awq"), tmp_path / "engine", backend="onnxruntime")
+    assert (engine / "weights.safetensors").stat().st_size <= (tiny("mistral-awq") / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("settings", "tensor", "change", "said"),
+    [
+        ({"group_size": 32}, "scales", np.copy, "group_size=32 calls for"),
+        ({"desc_act": False}, "scales", np.copy, "g_idx does not agree"),
+        ({"quant_method": "awq"}, "scales", np.copy, "but awq with"),
+        ({}, "qweight", lambda words: words.astype(np.float32), "k_proj.qweight float32"),
+        ({}, "g_idx", lambda groups: groups + 1, "k_proj.g_idx does not agree"),
+    ],
+)
+def test_four_bit_tensors_that_contradict_their_config_are_refused(
+    open_llm, tiny, tmp_path, settings, tensor, change, said
+):
+    folder, name = shutil.copytree(tiny("qwen2-gptq"), tmp_path / "model"), f"model.layers.1.self_attn.k_proj.{tensor}"
+    edit_json(folder / "config.json", quantization_config=CONFIGS["qwen2-gptq"]["quantization_config"] | settings)
+    edit_weights(folder, lambda weights: weights.update({name: change(weights[name])}))
+    with pytest.raises(ValueError, match=said):
+        open_llm(folder)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +89,8 @@ def test_matches_transformers(open_llm, tiny, name):
         ("llama", {"dtype": "bfloat16", "max_shard_size": "20KB"}),
         ("gpt2", {"dtype": "float16"}),
         ("neox", {"tokenizer": None}),
+        ("gemma3", {"dtype": "bfloat16"}),
+        ("mixtral", {"save_original_format": False}),
     ],
 )
 def test_other_ways_of_saving(open_llm, tiny, name, saving):
@@ -89,6 +152,20 @@ def test_old_and_new_spellings_of_rope_agree():
         ("llama", {"num_key_value_heads": 3}, "key/value heads"),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),
         ("llama", {"num_hidden_layers": 0}, "num_layers"),
+        ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'"),
+        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 8}}, "bits=8"),
+        ("llama", {"quantization_config": {"quant_method": "gptq", "checkpoint_format": "marlin"}}, "marlin"),
+        ("llama", {"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "gemv"),
+        ("llama", {"quantization_config": {"quant_method": "awq", "group_size": 16}}, "multiples of 32"),
+        ("llama", {"model_type": "llava", "vision_config": {}}, "'llava' is a vision-language model"),
+        ("gemma3", {"model_type": "gemma3", "vision_config": {}}, "'gemma3' is a vision-language model"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("mistral", {"sliding_window": 0}, "sliding_window"),
+        ("mixtral", {"num_experts_per_tok": 6}, "6 of 5 experts"),
+        ("qwen3-moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        ("opt", {"layer_norm_elementwise_affine": False}, "layer_norm_elementwise_affine"),
+        ("falcon-new-decoder", {"parallel_attn": False}, "parallel_attn"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ],
 )

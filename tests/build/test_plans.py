@@ -1,6 +1,7 @@
 """Real TensorRT plans, which TensorRT-RTX builds with no GPU."""
 
 import re
+from functools import cache
 
 import onnx
 import pytest
@@ -8,13 +9,15 @@ import pytest
 from logitrt.build.builder import build_engine
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.families import describe
-from logitrt.build.onnx_stages import stage_graph
+from logitrt.build.onnx_stages import plan_graph
 from logitrt.build.plans import HEAD_WITH_PLUGIN, PlanRecipe, TensorRtError, import_tensorrt, plan_recipes
+from logitrt.build.segments import segments
 from logitrt.build.stages import Stage
 from logitrt.plugins.arrays import DTYPES
 from support.checkpoints import CONFIGS
 
 trt = pytest.importorskip("tensorrt_rtx")
+build_once = cache(lambda recipe: recipe.build(trt))  # families share most graphs
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -28,6 +31,26 @@ def test_every_stage_builds(name, dtype):
         # These plans describe their operations in text. Type 2 is a sum in fp32; no weight may be copied for it.
         assert set(re.findall(rb"accumulation_type=(\d)", plan)) == {b"2"} or dtype != "float16"
         assert b"tf32=0" in plan and b"TranCast" not in plan
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if CONFIGS[name]["model_type"] not in ("llama", "gpt2")])
+def test_every_familys_plans_build(name):
+    for recipe in plan_recipes(trt, describe(CONFIGS[name]), "float16", 64).values():
+        onnx.checker.check_model(onnx.load_from_string(recipe.graph), full_check=True)
+        assert build_once(recipe)
+
+
+def test_a_folder_with_several_plans_to_a_stage_can_be_built_again(tiny, tmp_path):
+    for _ in range(2):
+        folder = build_engine(tiny("mixtral"), tmp_path / "engine", backend="tensorrt", max_num_tokens=16)
+    assert sorted(path.stem for path in folder.glob("*.plan")) == [
+        "first",
+        "head",
+        "last",
+        "last_2",
+        "middle",
+        "middle_2",
+    ]
 
 
 def test_inputs_outputs_and_profiles():
@@ -62,7 +85,10 @@ def test_inputs_outputs_and_profiles():
 
 
 def test_the_head_with_the_plugin_feeds_it_fp32_logits():
-    graph = onnx.load_from_string(stage_graph(Stage.HEAD, describe(CONFIGS["gpt2"]), "float16", with_plugin=True)).graph
+    spec = describe(CONFIGS["gpt2"])
+    graph = onnx.load_from_string(
+        plan_graph(*segments(Stage.HEAD, spec, "float16"), spec, "float16", with_plugin=True)
+    ).graph
     plugin = graph.node[-1]
     assert (plugin.op_type, plugin.input, plugin.output) == (
         "LogitrtLogprobs",

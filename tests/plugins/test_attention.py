@@ -1,6 +1,7 @@
 """Paged attention, in NumPy and as kernels, against float64 attention over each whole sequence."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,10 +17,12 @@ from logitrt.plugins.device import put, read
 
 SLOTS, WIDTH, SCALE = 900, 400, 0.21
 GROUPED = AttentionShape(6, 2, 32, tuple(100.0 ** -(np.arange(16) / 16)), 1.1)
+WINDOWED = replace(GROUPED, window=70, cap=2.0)
 SHAPES = {
     "grouped": GROUPED,
     "odd-width-partly-turned": AttentionShape(2, 2, 20, (1.0, 0.25, 0.0625)),
     "one-kv-head": AttentionShape(18, 1, 16),
+    "windowed-capped": WINDOWED,
     "wide": AttentionShape(2, 1, 256),
 }
 TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -74,7 +77,9 @@ class Layer:
             turned = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * turn
             x[..., :pairs], x[..., pairs : 2 * pairs] = turned.real, turned.imag
         k, v = k.repeat(shape.group, axis=1), v.repeat(shape.group, axis=1)
-        scores = np.where(np.tri(length, dtype=bool), np.einsum("qhd,khd->hqk", q, k) * SCALE, -np.inf)
+        scores = np.einsum("qhd,khd->hqk", q, k) * SCALE
+        seen = np.tri(length) > np.tri(length, k=-(shape.window or length))
+        scores = np.where(seen, shape.cap * np.tanh(scores / shape.cap) if shape.cap else scores, -np.inf)
         return np.einsum("hqk,khd->qhd", softmax(scores, axis=-1), v).reshape(length, -1)
 
 
@@ -100,9 +105,10 @@ def test_mixed_prefill_and_decode_match_float64(make_layer, name):
 
 
 @pytest.mark.parametrize("make_layer", KERNELS, indirect=True, ids="-".join)
-def test_bits_do_not_depend_on_chunks_neighbours_or_splitting(make_layer, monkeypatch):
-    (whole,) = make_layer(GROUPED, [390, 40]).run((0, 0, 390))
-    layer, cuts, split = make_layer(GROUPED, [390, 40]), [0, 1, 63, 127, 130, 255, 256, 257, 383, 388, 389, 390], []
+@pytest.mark.parametrize("shape", [GROUPED, WINDOWED], ids=["full", "windowed"])
+def test_bits_do_not_depend_on_chunks_neighbours_or_splitting(make_layer, shape, monkeypatch):
+    (whole,) = make_layer(shape, [390, 40]).run((0, 0, 390))
+    layer, cuts, split = make_layer(shape, [390, 40]), [0, 1, 63, 127, 130, 255, 256, 257, 383, 388, 389, 390], []
     for index, (start, stop) in enumerate(itertools.pairwise(cuts)):
         neighbours = [(1, 0, 40)] * (index % 2)
         np.testing.assert_array_equal(layer.run(*neighbours, (0, start, stop))[-1], whole[start:stop])
@@ -134,8 +140,9 @@ def test_a_bad_value_reaches_only_the_tokens_that_may_see_it(make_layer, spoiler
 
 
 @pytest.mark.parametrize("make_layer", KERNELS, indirect=True, ids="-".join)
-def test_reading_a_shared_prefix_once_changes_no_bit(make_layer):
-    layer, tails = make_layer(GROUPED, [290, 140, 5]), [(row, 270 - row, 276 - row + row % 3) for row in range(3, 13)]
+@pytest.mark.parametrize("shape", [GROUPED, WINDOWED], ids=["full", "windowed"])
+def test_reading_a_shared_prefix_once_changes_no_bit(make_layer, shape):
+    layer, tails = make_layer(shape, [290, 140, 5]), [(row, 270 - row, 276 - row + row % 3) for row in range(3, 13)]
     layer.table = layer.table[[0, 1, 2, *[0] * 10, 1, 1]]
     layer.qkv += [layer.qkv[0]] * 10 + [layer.qkv[1]] * 2
     wholes = layer.run((0, 0, 290), (1, 0, 140))

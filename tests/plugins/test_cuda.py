@@ -15,6 +15,7 @@ from logitrt.plugins.cublas import Cublas
 from logitrt.plugins.dense import dense_defines
 from logitrt.plugins.device import SCALAR_CODES, put, read
 from logitrt.plugins.nvrtc import KERNELS, compile_kernels
+from logitrt.plugins.product import product_defines, router_defines
 from support.host_device import HEADER
 
 ROOT = Path(__file__).parents[2]
@@ -22,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize("architecture", [80, 89, 90, 120])
 def test_every_kernel_compiles_in_every_dtype(architecture):
-    shapes = [AttentionShape(32, 8, 64, (1.0,) * 32), AttentionShape(4, 4, 128)]
+    shapes = [AttentionShape(32, 8, 64, (1.0,) * 32), AttentionShape(4, 4, 128, (), 1.0, 512, 50.0, (1.0,) * 4, "head")]
     variants = {
         "attention.cu": [attention_defines(shape, dtype) for shape in shapes for dtype in DTYPES],
         "rows.cu": [{"SCALAR": code} for code in SCALAR_CODES.values()],
@@ -31,6 +32,12 @@ def test_every_kernel_compiles_in_every_dtype(architecture):
             for dtype in DTYPES
             for norm, name in ((False, "silu"), (True, "gelu"))
         ],
+        "product.cu": [
+            product_defines(dtype, (4096, 4096), group, tiles)
+            for dtype in DTYPES
+            for group, tiles in ((128, (1, 2)), (128, (4, 8)), (0, (4, 8)))
+        ],
+        "experts.cu": [router_defines(dtype, 128, 8, dtype == "float32") for dtype in DTYPES],
         "logprobs.cu": [{}],  # logits are fp32 in every dtype
         "sampling.cu": [{}],
     }
@@ -55,7 +62,10 @@ def test_host_kernel_tests_pass_under_address_sanitizer():
         "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:alloc_dealloc_mismatch=0",
     }
-    selection = ["-m", "host_kernels", "-k", "not follow_the_processed"]  # thousands of launches, and no other path
+    # Left out: thousands of launches along one path, and families whose kernels others use too.
+    families = "(gemma3 or olmo2 or norm-after or alibi or mixtral-gptq or depth-scaled)"
+    skipped = f"not follow_the_processed and not half_precision and (not families_match or {families})"
+    selection = ["-m", "host_kernels", "-k", skipped]
     command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *selection]
     run = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[:4000]

@@ -40,11 +40,8 @@ def params(**changes):
     return SamplingParams(**{"max_tokens": 5, "logprobs": 3, "prompt_logprobs": 2, "ignore_eos": True, **changes})
 
 
-@pytest.mark.parametrize(
-    "name", ["llama-yarn", "llama-biased-tied", "llama-one-layer", "gpt2-depth-scaled", "neox", "llama-yarn-tuned"]
-)
+@pytest.mark.parametrize("name", CONFIGS)
 def test_families_match_transformers(open_gpu, tiny, name):
-    assert name in CONFIGS
     llm = open_gpu(tiny(name))
     for result in llm.generate([random_ids(140), random_ids(1), [*random_ids(140)[:70], 5]], params()):
         assert_matches(tiny(name), result, top=3, prompt_top=2)
@@ -83,7 +80,7 @@ def test_graphs_change_nothing(open_gpu, tiny):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "opt-norm-after-projected"])
 def test_half_precision_is_as_close_as_transformers_and_logits_are_not_rounded(open_gpu, tiny, name, dtype):
     import ml_dtypes  # noqa: F401  (names bfloat16)
 

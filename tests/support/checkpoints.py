@@ -5,6 +5,8 @@ import json
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from support import four_bit
+
 SMOL, GPT2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-70m"
 TOLERANCE = {PYTHIA: 1e-2}
 VOCAB = 411  # odd, and wider than the tokenizers
@@ -34,6 +36,38 @@ def _gpt2(**settings):
 def _neox(**settings):
     return {"model_type": "gpt_neox", **_SHARED, **_SIZES, "hidden_size": 64, **settings}
 
+
+def _like_llama(model_type, **settings):
+    return _llama(**{"model_type": model_type, "pad_token_id": 0, "head_dim": 16, **settings})
+
+
+def _opt(**settings):
+    return {"model_type": "opt", **_SHARED, **_SIZES, "ffn_dim": 80, "pad_token_id": 0, **settings}
+
+
+def _falcon(**settings):
+    return {"model_type": "falcon", **_SHARED, **_SIZES, "ffn_hidden_size": 80, **settings}
+
+
+def _four_bit(config, method, group_size, **settings):
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
+    return (
+        config
+        | sizes
+        | {"quantization_config": {"quant_method": method, "bits": 4, "group_size": group_size, **settings}}
+    )
+
+
+WINDOW = 23
+_ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.5, 2.5, 4.0],
+    "long_factor": [9.0] * 3,
+    "rope_theta": 500.0,
+}
+_MIXTRAL = _like_llama("mixtral", num_local_experts=5, num_experts_per_tok=2)
+_QWEN_MOE = _like_llama("qwen3_moe", num_experts=34, num_experts_per_tok=3, moe_intermediate_size=24)
 
 CONFIGS = {
     "llama": _llama(head_dim=16),
@@ -76,6 +110,50 @@ CONFIGS = {
     "neox-serial": _neox(
         use_parallel_residual=False, attention_bias=False, rotary_pct=0.5, rotary_emb_base=200, hidden_act="gelu_fast"
     ),
+    "mistral": _like_llama("mistral", sliding_window=WINDOW),
+    "qwen2": _like_llama("qwen2", use_sliding_window=True, sliding_window=WINDOW, max_window_layers=1),
+    "qwen3": _like_llama("qwen3", tie_word_embeddings=True),
+    "gemma2": _like_llama(
+        "gemma2",
+        query_pre_attn_scalar=9,
+        attn_logit_softcapping=1.5,
+        final_logit_softcapping=3.0,
+        sliding_window=WINDOW,
+    ),
+    "gemma3": _like_llama(
+        "gemma3_text", query_pre_attn_scalar=9, rope_scaling={"rope_type": "linear", "factor": 8.0}, **_ALTERNATING
+    ),
+    "phi3": _like_llama("phi3", sliding_window=WINDOW),
+    "phi3-longrope": _like_llama(
+        "phi3",
+        head_dim=12,
+        max_position_embeddings=8 * POSITIONS,
+        original_max_position_embeddings=POSITIONS,
+        rope_parameters=_LONGROPE | {"partial_rotary_factor": 0.5},
+    ),
+    "granite": _like_llama(
+        "granite",
+        embedding_multiplier=3.0,
+        residual_multiplier=0.3,
+        attention_multiplier=0.1,
+        logits_scaling=2.5,
+        mlp_bias=True,
+    ),
+    "olmo2": _like_llama("olmo2"),
+    "opt": _opt(word_embed_proj_dim=48),
+    "opt-norm-after-projected": _opt(do_layer_norm_before=False, word_embed_proj_dim=24),
+    "opt-unbiased-projected": _opt(enable_bias=False, word_embed_proj_dim=24, _remove_final_layer_norm=True),
+    "falcon-multi-query": _falcon(),
+    "falcon-new-decoder": _falcon(new_decoder_architecture=True, num_kv_heads=2),
+    "falcon-new-decoder-one-norm": _falcon(new_decoder_architecture=True, num_kv_heads=2, num_ln_in_parallel_attn=1),
+    "falcon-alibi": _falcon(alibi=True, multi_query=False, parallel_attn=False, bias=True, num_attention_heads=6),
+    "mixtral": _MIXTRAL,
+    "qwen3-moe": _QWEN_MOE,
+    "qwen3-moe-normalised": _QWEN_MOE | {"norm_topk_prob": True},
+    "mistral-awq": _four_bit(_like_llama("mistral", sliding_window=WINDOW), "awq", 32, version="GEMM"),
+    "qwen2-gptq": _four_bit(_like_llama("qwen2"), "gptq", 64, desc_act=True),
+    "neox-gptq-v2": _four_bit(_neox(), "gptq", -1, checkpoint_format="gptq_v2", lm_head=True),
+    "mixtral-gptq": _four_bit(_MIXTRAL, "gptq", 32, desc_act=True),
 }
 
 
@@ -133,7 +211,10 @@ def random_model(config, seed=0):
 def save_checkpoint(folder, config, *, tokenizer=byte_level_tokenizer, dtype="float32", seed=0, **saving):
     import torch
 
-    random_model(config, seed).to(getattr(torch, dtype)).save_pretrained(folder, **saving)
+    plain = {name: value for name, value in config.items() if name != "quantization_config"}
+    random_model(plain, seed).to(getattr(torch, dtype)).save_pretrained(folder, **saving)
+    if plain != config:
+        four_bit.quantise(folder, config["quantization_config"])
     if tokenizer:
         tokenizer().save_pretrained(folder)
     return folder

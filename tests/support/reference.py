@@ -1,9 +1,12 @@
 """The independent reference: an uncached, unbatched forward pass in transformers."""
 
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 import pytest
+
+from support.four_bit import TWIN
 
 
 @lru_cache(maxsize=4)
@@ -11,7 +14,11 @@ def _load(model, dtype, device):
     import torch
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device).eval()
+    model = Path(model, TWIN) if Path(model, TWIN).is_dir() else model
+    # Only the eager attention of transformers applies a soft cap.
+    is_capped = getattr(transformers.AutoConfig.from_pretrained(model), "attn_logit_softcapping", None)
+    options = {"dtype": getattr(torch, dtype), "attn_implementation": "eager" if is_capped else None}
+    return transformers.AutoModelForCausalLM.from_pretrained(model, **options).to(device).eval()
 
 
 def reference_logits(model, ids, dtype="float32", device="cpu"):

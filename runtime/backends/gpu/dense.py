@@ -1,13 +1,23 @@
 """What a GPU back end supplies to the executor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from logitrt.build.stages import Stage
 
-# Enqueues a stage on so many rows, given a function from each of its tensors' names to an address.
-RunStage: TypeAlias = Callable[[int, Callable[[str], int]], None]
+Address: TypeAlias = Callable[[str], int]  # of a stage's tensor, by its name
+RunStage: TypeAlias = Callable[[int, Address], None]  # enqueues a stage, or a part of one, on so many rows
+
+
+def in_turn(parts: Sequence[RunStage], scratch: Mapping[str, int]) -> RunStage:
+    """`scratch` has the tensors that pass between the parts."""
+
+    def run(rows: int, address: Address) -> None:
+        for part in parts:
+            part(rows, lambda name: scratch.get(name) or address(name))
+
+    return run
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from logitrt.build.engine_folder import EngineFolder
-from logitrt.build.onnx_stages import stage_tensors
 from logitrt.build.plans import DEFAULT_MAX_NUM_TOKENS, HEAD_TILE_ROWS
-from logitrt.build.stages import body_stages, stored_name
+from logitrt.build.stages import body_stages, stage_tensors, stored_name
 from logitrt.plugins.arrays import DTYPES, Array
+from logitrt.plugins.attention import AttentionShape
 from logitrt.plugins.attention_kernel import AttentionKernel
 from logitrt.plugins.attention_plan import AttentionPlanner
 from logitrt.plugins.batch import HEADER_WORDS, pack_step
@@ -40,10 +40,12 @@ class GpuExecutor:
         spec, dtype = engine.spec, options.dtype or engine.manifest.dtype
         wished = options.wished_limits(engine.manifest, DEFAULT_MAX_NUM_TOKENS, DEFAULT_KV_TOKENS)
         max_tokens, scalar = wished.max_num_tokens, {"SCALAR": SCALAR_CODES[dtype]}
-        self._attention = AttentionKernel(device, spec.attention, dtype, max_tokens)
-        self._planner = AttentionPlanner(
-            spec.attention, device.multiprocessors, (wished.max_batch_size, wished.max_seq_len)
-        )
+        self._attention: dict[AttentionShape, AttentionKernel] = {}
+        attention = None
+        for shape in dict.fromkeys(map(spec.attention_in, range(spec.num_layers))):
+            attention = self._attention[shape] = AttentionKernel(device, shape, dtype, max_tokens, attention)
+        slot_bytes = self._attention[shape].slot_bytes
+        self._planner = AttentionPlanner(shape, device.multiprocessors, (wished.max_batch_size, wished.max_seq_len))
         self._stages = open_stages(dtype, max_tokens)
         self._weights = upload_weights(device, engine, dtype)
         self._edit_table = device.kernel("rows.cu", "edit_table", scalar)
@@ -51,7 +53,6 @@ class GpuExecutor:
         self._buffers = {
             name: device.allocate(max_tokens * width * DTYPES[kind].itemsize)
             for name, (kind, width) in stage_tensors(spec, dtype).items()
-            if name != "logits"
         }
         self._table = device.allocate(4 * wished.max_batch_size * wished.max_seq_len)
         self._last_tokens = device.allocate(4 * wished.max_batch_size)
@@ -67,32 +68,38 @@ class GpuExecutor:
         self._body = Graphed(device, self._enqueue_body, options.use_cuda_graph)
 
         # Last, when everything whose size is fixed has taken its share.
-        kv_tokens = options.pool_tokens(wished, device.free_memory(), spec.num_layers * self._attention.slot_bytes)
+        kv_tokens = options.pool_tokens(wished, device.free_memory(), spec.num_layers * slot_bytes)
         self.limits = replace(wished, kv_tokens=kv_tokens)
-        self._pools = [device.allocate(kv_tokens * self._attention.slot_bytes) for _ in range(spec.num_layers)]
+        self._pools = [device.allocate(kv_tokens * slot_bytes) for _ in range(spec.num_layers)]
 
     def _enqueue_edits(self) -> None:
         self._edit_table(self._device.multiprocessors, 256, self._step, self._table)
 
     def _enqueue_body(self, bucket: int) -> None:
-        spec, buffers, weights = self._spec, dict(self._buffers), self._weights
+        spec, buffers, weights = self._spec, self._buffers | {"step": self._step}, self._weights
         self._enqueue_edits()
-        embeddings = (weights["embedding.weight"], weights.get("positions.weight", 0), spec.hidden_size)
-        self._embed(bucket, 256, self._step, self._last_tokens, *embeddings, buffers["residual"])
+        embed = partial(self._embed, bucket, 256, self._step, self._last_tokens)
+        embedding, scale = weights["embedding.weight"], float(spec.embedding_scale)
+        if spec.projected_size:
+            embed(embedding, scale, 0, spec.projected_size, buffers["embedded"])
+            embedding = 0
+        embed(embedding, scale, weights.get("positions.weight", 0), spec.hidden_size, buffers["residual"])
 
         def address(index: int, name: str) -> int:
             return buffers.get(name) or weights[stored_name(name, index, spec)]
 
         for index, stage in enumerate(body_stages(spec)):
             self._stages.body[stage](bucket, partial(address, index))
-            if index:
+            if index or spec.projected_size:
                 buffers["residual"], buffers["next_residual"] = buffers["next_residual"], buffers["residual"]
             if index < spec.num_layers:
                 self._enqueue_attention(bucket, index)
 
     def _enqueue_attention(self, bucket: int, layer: int) -> None:
         paging, buffers = (self._pools[layer], self._table, self.limits.max_seq_len), self._buffers
-        self._attention(bucket, self._step, buffers["qkv"], *paging, self._spec.scale_in(layer), buffers["attended"])
+        spec, norm = self._spec, self._weights.get(f"layers.{layer}.qk_norm.weight", 0)
+        attend = self._attention[spec.attention_in(layer)]
+        attend(bucket, self._step, buffers["qkv"], *paging, spec.scale_in(layer), buffers["attended"], norm)
 
     def launch(self, step: Step) -> Callable[[], Array]:
         self._device.activate()

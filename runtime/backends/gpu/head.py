@@ -10,7 +10,14 @@ from logitrt.build.spec import ModelSpec
 from logitrt.plugins.arrays import DTYPES, Array
 from logitrt.plugins.device import SCALAR_CODES, Device, read, write
 from logitrt.plugins.head import answer_rows
-from logitrt.plugins.logprobs import NORMALISER_WORDS, LogprobKernel, TileAddresses, padded_vocab, record_capacity
+from logitrt.plugins.logprobs import (
+    NORMALISER_WORDS,
+    LogprobKernel,
+    TileAddresses,
+    padded_vocab,
+    record_capacity,
+    shape_logits,
+)
 from logitrt.plugins.records import HEAD_ROW, Wants, head_row, record_bounds, record_dtype
 from logitrt.plugins.sampling import SamplingKernel
 from logitrt.runtime.backends.gpu.dense import HeadOption
@@ -37,17 +44,26 @@ class GpuHead:
             records=device.allocate(4 * self.capacity),
             normalisers=device.allocate(4 * HEAD_TILE_ROWS * NORMALISER_WORDS),
         )
-        gathered = device.allocate(HEAD_TILE_ROWS * spec.hidden_size * DTYPES[dtype].itemsize)
+        gathered = device.allocate(HEAD_TILE_ROWS * spec.embedding_size * DTYPES[dtype].itemsize)
         self._addresses = asdict(tile) | {"hidden": gathered, "head.weight": weight}
         self._gather = device.kernel("rows.cu", "gather", {"SCALAR": SCALAR_CODES[dtype]})
+        self._shape_logits = device.kernel("rows.cu", "shape_logits", {"SCALAR": SCALAR_CODES[dtype]})
         self._logprobs = LogprobKernel(device, spec.vocab_size)
         sampler = SamplingKernel(device, spec.vocab_size, HEAD_TILE_ROWS)
         self._score = Graphed(device, self._enqueue_scoring, graphs)
         self._sample = Graphed(device, lambda bucket: sampler(bucket, tile, last_tokens), graphs)
 
-    def _enqueue_scoring(self, bucket: int) -> None:
-        self._gather(bucket, 256, self._tile.head_rows, self._hidden, self._spec.hidden_size, self._addresses["hidden"])
+    def _enqueue_product(self, bucket: int) -> None:
+        self._gather(
+            bucket, 256, self._tile.head_rows, self._hidden, self._spec.embedding_size, self._addresses["hidden"]
+        )
         self._run_product(bucket, self._addresses.__getitem__)
+
+    def _enqueue_scoring(self, bucket: int) -> None:
+        self._enqueue_product(bucket)
+        scale, cap = float(self._spec.logit_scale), float(self._spec.logit_cap)
+        if scale != 1 or cap:
+            self._shape_logits(bucket * padded_vocab(self._spec.vocab_size) // 128, 32, self._tile.logits, scale, cap)
         if not self.option.has_logprobs:
             self._logprobs(bucket, self._tile)
 
@@ -91,7 +107,12 @@ class GpuHead:
                 return
 
     def _check(self, bucket: int) -> None:
-        device, vocab, width, dtype = self._device, self._spec.vocab_size, self._spec.hidden_size, DTYPES[self._dtype]
+        device, vocab, width, dtype = (
+            self._device,
+            self._spec.vocab_size,
+            self._spec.embedding_size,
+            DTYPES[self._dtype],
+        )
         wants = Wants(top=min(5, vocab), chosen=1)
         hidden = np.random.default_rng(0).standard_normal(width, np.float32).astype(dtype)
         rows, chosen_ids = head_row(wants).repeat(bucket), np.array([vocab // 2], np.int32)
@@ -104,8 +125,9 @@ class GpuHead:
             write(device, address, array)
         layout = record_dtype(wants, vocab)
         write(device, self._tile.records, np.zeros(1, layout))
-        self._enqueue_scoring(bucket)
+        self._enqueue_product(bucket)
         logits = read(device, self._tile.logits + 4 * (bucket - 1) * padded_vocab(vocab), vocab, np.float32)
+        self._enqueue_scoring(bucket)
         record = read(device, self._tile.records, 1, layout)
 
         weight = read(device, self._addresses["head.weight"], (min(vocab, _CHECKED_IDS), width), dtype)
@@ -116,6 +138,7 @@ class GpuHead:
             raise RuntimeError("its logits differ from NumPy's")
         if dtype.itemsize < 4 and (product.astype(dtype) == product).all() and (exact.astype(dtype) != exact).any():
             raise RuntimeError(f"it rounds the logits to {self._dtype}")
+        shape_logits(logits, self._spec.logit_scale, self._spec.logit_cap)
         expected = answer_rows(logits[None], rows[-1:], chosen_ids, np.zeros(1, np.int32)).view(layout)
         for name in ("token", "logprob", "entropy", "top_logprobs", "chosen"):
             if not np.allclose(record[name], expected[name], rtol=1e-5, atol=1e-4):

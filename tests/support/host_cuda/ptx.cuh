@@ -184,6 +184,10 @@ inline u16 to_half(float value) {
 #if SCALAR != 0
 inline u32 pack_halves(float low, float high) { return to_half(low) | (u32)to_half(high) << 16; }
 
+inline u32 fma_halves(u32 a, u32 b, u32 c) {
+  return pack_halves(fmaf(widen(a), widen(b), widen(c)), fmaf(widen(a >> 16), widen(b >> 16), widen(c >> 16)));
+}
+
 inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   struct Operands { u32 a[4], b[2]; };
   auto of_lane = host::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});

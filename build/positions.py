@@ -1,4 +1,4 @@
-"""RoPE frequencies, with linear, llama3 and YaRN scaling."""
+"""How attention sees positions: RoPE with linear, llama3, YaRN or LongRoPE scaling, or ALiBi."""
 
 import math
 from typing import Any
@@ -14,13 +14,15 @@ _PARAMETERS = {
     "default": set(),
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", _TRAINED},
+    "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", _TRAINED},
 }
 
 
-def rope_fields(config: Config, head_dim: int, *, partial: bool = False) -> dict[str, Any]:
+def rope_fields(config: Config, head_dim: int, *, partial: bool = False, layer_type: str = "") -> dict[str, Any]:
     """The `ModelSpec` fields that concern positions. `partial` says whether the family can turn part of a head."""
-    given = {name: value for name, value in config.rope_parameters.items() if value is not None}
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    given = {name: value for name, value in parameters.items() if value is not None}
     kind = given["rope_type"]
     if kind not in _PARAMETERS:
         raise ValueError(f"the config's rope_type={kind!r} is not supported; these are: {', '.join(_PARAMETERS)}")
@@ -33,10 +35,15 @@ def rope_fields(config: Config, head_dim: int, *, partial: bool = False) -> dict
 
     # Rounded to fp32 where transformers rounds: at position 8,000 one unit in the last place shows.
     exponents = np.arange(0, dims, 2, dtype=np.float32) / np.float32(dims or 1)
-    frequencies = 1 / (float(given["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
-    max_positions, scale = config.max_position_embeddings, 1.0
-    if kind != "default":
-        factor = given.get("factor", max_positions / given.get(_TRAINED, max_positions))
+    periods = (float(given["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies, max_positions, scale = 1 / periods, config.max_position_embeddings, 1.0
+    factor = given.get("factor", max_positions / given.get(_TRAINED, max_positions))
+    if kind == "longrope":
+        # A longer text would take `long_factor` at every position, and so change the logprobs of its own beginning.
+        frequencies = 1 / (np.array(given["short_factor"], np.float32) * periods)
+        scale = given.get("attention_factor", math.sqrt(1 + math.log(max(factor, 1), given[_TRAINED])))
+        max_positions = given[_TRAINED]
+    elif kind != "default":
         kept: Array | float = 0.0  # how much of each frequency escapes the slowing
         if kind == "llama3":
             turns = given[_TRAINED] * frequencies / (2 * math.pi)
@@ -68,3 +75,12 @@ def _yarn_scale(given: dict[str, Any], factor: float) -> float:
     if given.get("mscale") and given.get("mscale_all_dim"):
         return float((1 + growth * given["mscale"]) / (1 + growth * given["mscale_all_dim"]))
     return 1 + growth
+
+
+def alibi_fields(config: Config, heads: int) -> dict[str, Any]:
+    """Slopes fall geometrically over a power of two of heads. The heads past it take the steps in between."""
+    config.get("rope_parameters")  # transformers fills it in, and ignores it
+    whole = 2 ** int(math.log2(heads))
+    steps = [*range(1, whole + 1), *(extra + 0.5 for extra in range(heads - whole))]
+    slopes = tuple(2 ** (-8 * step / whole) for step in steps)
+    return {"alibi_slopes": slopes, "max_positions": config.max_position_embeddings}

@@ -1,0 +1,21 @@
+from dataclasses import replace
+
+from logitrt.build.config import Config
+from logitrt.build.families.llama import like_llama, window_fields
+from logitrt.build.families.registry import LLAMA_NAMES, family
+from logitrt.build.spec import ModelSpec
+
+MIXTRAL_NAMES = replace(LLAMA_NAMES, aliases=(("block_sparse_moe.", "mlp."),)).renamed(
+    router="mlp.gate", up=("mlp.experts.{}.w1", "mlp.experts.{}.w3"), down="mlp.experts.{}.w2"
+)
+
+
+@family("mistral")
+def mistral(config: Config) -> ModelSpec:
+    return like_llama(config, **window_fields(config))
+
+
+@family("mixtral", MIXTRAL_NAMES)
+def mixtral(config: Config) -> ModelSpec:
+    routing = {"num_experts": config.num_local_experts, "experts_per_token": config.num_experts_per_tok}
+    return replace(mistral(config), normalise_shares=True, **routing)
