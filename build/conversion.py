@@ -56,7 +56,8 @@ class Conversion:
         return self._stored[key]
 
     def _packed(self, theirs: str, module: str) -> PackedMatrix:
-        assert self._packing is not None
+        if self._packing is None or not self.spec.four_bit_group:
+            raise ValueError(f"the checkpoint has {theirs} in 4 bits, which its config does not call for")
         inputs = self.spec.embedding_size if module == "head" else self.spec.matrix_shape(module)[1]
         return PackedMatrix(partial(self._take, theirs), inputs, self._packing, self.spec.four_bit_group)
 

@@ -1,6 +1,7 @@
 """The graphs that ONNX Runtime runs: each dense stage in fp32, and attention's products."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 
 import numpy as np
 import onnx_ir as ir
@@ -11,6 +12,17 @@ from logitrt.build.stages import Stage, define, stage_tensors, stored_name
 from logitrt.build.tensor_file import StoredTensor
 from logitrt.plugins.attention import TILE_KEYS
 
+_IN_FP32, _IN_INT8 = 1, 4  # MatMulNBits' accuracy levels
+_DIGITS = 3  # with two, logprobs are off by up to 7e-3; with three they are as in fp32
+
+
+class Purpose(Enum):
+    """How a graph does its 4-bit products. All are as exact as fp32."""
+
+    ANY_ROWS = auto()  # in fp32
+    FEW_ROWS = auto()  # in int8, once for each digit of a row: faster, until the rows outweigh reading the matrix
+    SAME_BITS = auto()  # in fp32 with a spare row, since a lone one is rounded differently
+
 
 def _output(value: ir.Value, name: str) -> ir.Value:
     value.name, value.type = name, ir.TensorType(FLOAT)
@@ -20,9 +32,9 @@ def _output(value: ir.Value, name: str) -> ir.Value:
 class _CpuLowering(Lowering):
     """`stages.Operations`. Weights are constants, read from their file: ONNX Runtime packs only those for speed."""
 
-    def __init__(self, spec: ModelSpec, index: int, weights: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, spec: ModelSpec, index: int, weights: Mapping[str, StoredTensor], purpose: Purpose) -> None:
         super().__init__(spec, "float32", self._weight)
-        self._index, self._weights = index, weights
+        self._index, self._weights, self._purpose = index, weights, purpose
         self.inputs: list[ir.Value] = []
         self.constants: list[ir.Value] = []
 
@@ -52,26 +64,43 @@ class _CpuLowering(Lowering):
         (outputs, inputs), group = self._spec.matrix_shape(module), self._spec.four_bit_group
         if self._spec.four_bit_reordered:
             x = self.emit("Gather", x, self._weight(f"{module}.order", expert), axis=1)
-        # MatMulNBits is fast only when it rounds each group of inputs to int8, which would move logprobs by tenths.
-        # So it is given each row twice: as that rounding will leave it, and as the remainder.
-        groups = self.emit("Reshape", x, self._integers(-1, group))
-        peak = self.emit("ReduceMax", self.emit("Abs", groups), self._integers(1))
-        step = self.emit("Add", self.emit("Mul", peak, self.constant(1 / 127)), self.constant(1e-30))
-        rounded = self.emit("Mul", self.emit("Round", self.emit("Div", groups, step)), step)
-        both = self.emit("Concat", rounded, self.emit("Sub", groups, rounded), axis=0)
-        products = self.emit(
-            "MatMulNBits",
-            self.emit("Reshape", both, self._integers(-1, inputs)),
-            self._weight(f"{module}.nibbles", expert, (outputs, inputs // group, group // 2)),
-            *(self._weight(f"{module}.{kind}", expert) for kind in ("scales", "zeros")),
-            K=inputs,
-            N=outputs,
-            bits=4,
-            block_size=group,
-            accuracy_level=4,
-        )
+        nibbles = self._weight(f"{module}.nibbles", expert, (outputs, inputs // group, group // 2))
+        matrix = (nibbles, *(self._weight(f"{module}.{kind}", expert) for kind in ("scales", "zeros")))
+        if self._purpose == Purpose.FEW_ROWS:
+            digits = self.emit("Reshape", self._digits(x), self._integers(-1, inputs))
+            products = self._four_bit(digits, matrix, (outputs, inputs), _IN_INT8)
+            zero_or_nan = self.emit("MatMul", x, self.constant(np.zeros((inputs, 1))))  # int8 has no NaN to pass on
+            return self.emit(
+                "Sum", *self.emit_many("Split", [products], _DIGITS, axis=0, num_outputs=_DIGITS), zero_or_nan
+            )
+        if self._purpose == Purpose.ANY_ROWS:
+            return self._four_bit(x, matrix, (outputs, inputs), _IN_FP32)
+        spare = self.emit("Slice", x, self._integers(0), self._integers(1))
+        products = self._four_bit(self.emit("Concat", x, spare, axis=0), matrix, (outputs, inputs), _IN_FP32)
+        return self.emit("Slice", products, self._integers(0), self._integers(-1))
+
+    def _four_bit(self, x: ir.Value, matrix: Sequence[ir.Value], shape: tuple[int, int], level: int) -> ir.Value:
+        sizes = {"N": shape[0], "K": shape[1], "bits": 4, "block_size": self._spec.four_bit_group}
+        product = self.emit("MatMulNBits", x, *matrix, accuracy_level=level, **sizes)
         self.nodes[-1].domain = "com.microsoft"
-        return self.emit("Add", *self.emit_many("Split", [products], 2, axis=0, num_outputs=2))
+        return product
+
+    def _digits(self, x: ir.Value) -> ir.Value:
+        """`x`, then what rounding it to int8 loses, and so on. A product with the identity does that very rounding."""
+        group = self._spec.four_bit_group
+        eye = np.eye(group)[:, None]
+        tensors = [
+            (eye[..., ::2] + 16 * eye[..., 1::2], np.uint8),
+            (np.ones(group), np.float32),
+            (np.zeros(group), np.uint8),
+        ]
+        identity, digits = (
+            [self.constant(*each) for each in tensors],
+            [self.emit("Reshape", x, self._integers(-1, group))],
+        )
+        while len(digits) < _DIGITS:
+            digits.append(self.emit("Sub", digits[-1], self._four_bit(digits[-1], identity, (group, group), _IN_INT8)))
+        return self.emit("Concat", *digits, axis=0)
 
     def experts(self, x: ir.Value, layer: str) -> ir.Value:
         """A pair is a row and one of its experts. Pairs are sorted by expert, and an expert with none costs nothing."""
@@ -102,8 +131,10 @@ class _CpuLowering(Lowering):
         return self.emit("Sum", *self.emit_many("Split", [x], each, axis=1, num_outputs=each))
 
 
-def cpu_stage_graph(stage: Stage, index: int, spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> bytes:
-    lowering = _CpuLowering(spec, index, weights)
+def cpu_stage_graph(
+    stage: Stage, index: int, spec: ModelSpec, weights: Mapping[str, StoredTensor], purpose: Purpose
+) -> bytes:
+    lowering = _CpuLowering(spec, index, weights, purpose)
     outputs = [_output(value, name) for name, value in define(stage, spec, lowering).items()]
     return serialize(lowering.inputs, outputs, lowering, initializers=lowering.constants)
 

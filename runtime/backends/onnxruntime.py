@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import onnxruntime
 
-from logitrt.build.cpu_graphs import cpu_stage_graph, mix_graph
+from logitrt.build.cpu_graphs import Purpose, cpu_stage_graph, mix_graph
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.manifest import WEIGHTS
 from logitrt.build.stages import Stage, body_stages
@@ -26,6 +26,7 @@ DEFAULT_MAX_NUM_TOKENS = 1024
 # Main memory is shared with everything else on the machine, so the cache does not grow to fill it unless asked to.
 DEFAULT_KV_TOKENS = 32768
 _THREADS_IN_ALL_POOLS = 1024
+_FEW_ROWS = 4
 
 
 @cache
@@ -39,14 +40,12 @@ def _register_arena() -> None:
         onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, default), None)
 
 
-def _open_sessions(engine: EngineFolder) -> list[onnxruntime.InferenceSession]:
-    """One for each stage of the body, then the head's, then attention's.
+def _open_sessions(engine: EngineFolder, graphs: list[bytes]) -> list[onnxruntime.InferenceSession]:
+    """Each has a thread pool.
 
     A single session that branches to each stage would need one thread pool only, but ONNX Runtime does not pack weights
     for nested branches, and steps take a third longer. Its process-wide pool would break the user's other sessions.
     """
-    stages = [*body_stages(engine.spec), Stage.HEAD]
-    graphs = [cpu_stage_graph(stage, index, engine.spec, engine.weights) for index, stage in enumerate(stages)]
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = host.thread_count(most=max(1, _THREADS_IN_ALL_POOLS // len(graphs)))
     settings.add_session_config_entry("session.force_spinning_stop", "1")  # or each pool would slow the next
@@ -57,7 +56,6 @@ def _open_sessions(engine: EngineFolder) -> list[onnxruntime.InferenceSession]:
     settings.log_severity_level = 3
     folder = (engine.path / WEIGHTS).resolve().parent
     settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-    graphs.append(mix_graph(engine.spec.attention_cap))
     return [onnxruntime.InferenceSession(graph, settings, ["CPUExecutionProvider"]) for graph in graphs]
 
 
@@ -67,7 +65,15 @@ class OnnxRuntimeExecutor:
     def __init__(self, engine: EngineFolder, options: EngineOptions) -> None:
         self._spec = spec = engine.spec
         wished = options.wished_limits(engine.manifest, DEFAULT_MAX_NUM_TOKENS, DEFAULT_KV_TOKENS)
-        *self._body, self._head, self._mixer = _open_sessions(engine)
+        purpose = Purpose.SAME_BITS if options.deterministic else Purpose.ANY_ROWS
+        purposes = [purpose, *[Purpose.FEW_ROWS] * (bool(spec.four_bit_group) and not options.deterministic)]
+        stages = list(enumerate(body_stages(spec)))
+        graphs = [
+            cpu_stage_graph(stage, index, spec, engine.weights, each) for each in purposes for index, stage in stages
+        ]
+        graphs += [cpu_stage_graph(Stage.HEAD, 0, spec, engine.weights, purpose), mix_graph(spec.attention_cap)]
+        *bodies, self._head, self._mixer = _open_sessions(engine, graphs)
+        self._body, self._few_rows_body = bodies[: len(stages)], bodies[-len(stages) :]
         self._embedding = engine.weights["embedding.weight"].map()
         self._positions = engine.weights["positions.weight"].map() if spec.learned_positions else None
         norms = (engine.weights.get(f"layers.{layer}.qk_norm.weight") for layer in range(spec.num_layers))
@@ -94,9 +100,10 @@ class OnnxRuntimeExecutor:
         if self._positions is not None:
             residual += self._positions[batch.tokens[:, POSITION]].astype(np.float32)
 
+        body = self._few_rows_body if len(ids) <= _FEW_ROWS else self._body
         attention = {shape: Attention(shape, batch, self._table, self._mix) for shape in set(self._shapes)}
         for layer, shape in enumerate(self._shapes):
-            qkv, *changed = self._body[layer].run(None, {"residual": residual, **inputs})
+            qkv, *changed = body[layer].run(None, {"residual": residual, **inputs})
             (residual,) = changed or [residual]
             attended = attention[shape](qkv, self._pools[layer], spec.scale_in(layer), self._qk_norms[layer])
             inputs = {"attended": attended}
@@ -106,7 +113,7 @@ class OnnxRuntimeExecutor:
         for start in range(0, len(step.head_rows), HEAD_TILE_ROWS):
             rows = step.head_rows[start : start + HEAD_TILE_ROWS]
             sources = rows["source"]
-            (hidden,) = self._body[-1].run(None, {"residual": residual[sources], "attended": attended[sources]})
+            (hidden,) = body[-1].run(None, {"residual": residual[sources], "attended": attended[sources]})
             (logits,) = self._head.run(None, {"hidden": hidden})
             shape_logits(logits, spec.logit_scale, spec.logit_cap)
             tiles.append(answer_rows(logits, rows, step.chosen_ids, self._last_tokens))
@@ -115,6 +122,7 @@ class OnnxRuntimeExecutor:
 
     def close(self) -> None:
         mixer, self._body, self._head, self._mixer, self._pools = self._mixer, [], None, None, []
+        self._few_rows_body = []
         # The arena outlives the sessions, and gives its free memory back only at the end of a run that asks.
         shrinking = onnxruntime.RunOptions()
         shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")

@@ -7,7 +7,7 @@ from dataclasses import MISSING, fields, replace
 import numpy as np
 import pytest
 
-from logitrt import SamplingParams
+from logitrt import EngineError, SamplingParams
 from logitrt.build.builder import build_engine
 from logitrt.build.families import describe
 from logitrt.build.spec import ModelSpec
@@ -172,3 +172,11 @@ def test_old_and_new_spellings_of_rope_agree():
 def test_a_setting_that_is_not_applied_is_refused_by_name(name, changes, named):
     with pytest.raises(ValueError, match=named):
         describe(CONFIGS[name] | changes)
+
+
+@pytest.mark.parametrize("length", [1, 9])
+def test_a_nan_in_four_bit_weights_is_reported(open_llm, tiny, tmp_path, length):
+    folder = shutil.copytree(tiny("mistral-awq"), tmp_path / "model")
+    edit_weights(folder, lambda weights: weights["model.layers.1.mlp.up_proj.scales"].put(5, np.nan))
+    with pytest.raises(EngineError, match="NaN"):
+        open_llm(folder).generate(random_ids(length))
