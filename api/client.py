@@ -3,11 +3,24 @@
 import itertools
 import logging
 import threading
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
+from logitrt.build.update import Update
 from logitrt.runtime.hosting import Host
-from logitrt.runtime.messages import Cancel, Finish, PromptDone, Report, Request, Shutdown, Submit
+from logitrt.runtime.messages import (
+    Cancel,
+    Finish,
+    Lexicon,
+    PromptDone,
+    Report,
+    Request,
+    Shutdown,
+    Submit,
+    UpdateWeights,
+)
 
 logger = logging.getLogger("logitrt")
 
@@ -41,6 +54,8 @@ class Client:
         self.new_id = itertools.count().__next__
         self.ended: str | None = None  # why no more requests are taken
         self._listeners: dict[int, Listener] = {}
+        self._updates: deque[Future[int]] = deque()
+        self._has_lexicon = False
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="logitrt", daemon=True)
         self._thread.start()
@@ -56,6 +71,29 @@ class Client:
                 raise EngineError(self.ended)
             self._listeners.update((request.id, listener) for request, listener in work)
             self.host.send(Submit(requests))
+
+    @property
+    def weight_version(self) -> int:
+        """Within a listener's call, the version that computed what it is being given."""
+        return self.stats["weight_version"]
+
+    def offer_lexicon(self, lexicon: Lexicon) -> None:
+        """It is large, so it is sent once, and only if a grammar is ever used."""
+        with self._lock:
+            if not self._has_lexicon:
+                self.host.send(lexicon)
+            self._has_lexicon = True
+
+    def update_weights(self, update: Update) -> Future[int]:
+        """The future gives the new version."""
+        future: Future[int] = Future()
+        future.set_running_or_notify_cancel()  # once sent, it cannot be called off
+        with self._lock:
+            if self.ended:
+                raise EngineError(self.ended)
+            self._updates.append(future)
+            self.host.send(UpdateWeights(update))
+        return future
 
     def cancel(self, ids: list[int]) -> None:
         self.host.send(Cancel(ids))
@@ -74,6 +112,11 @@ class Client:
         for finish in report.finished:
             listeners[finish.id].on_finish(finish)
             del listeners[finish.id]
+        for failure in report.updates:
+            if failure:
+                self._updates.popleft().set_exception(EngineError(failure))
+            else:
+                self._updates.popleft().set_result(self.weight_version)
 
     def _run(self) -> None:
         failure = None
@@ -85,6 +128,8 @@ class Client:
         with self._lock:
             self.ended = failure or "this LLM has been shut down"
         self.stats = self.stats | {"running": 0, "waiting": 0, "kv_tokens_used": 0}
+        while self._updates:
+            self._updates.popleft().set_exception(EngineError(self.ended))
         while self._listeners:
             request_id, listener = self._listeners.popitem()
             listener.on_finish(Finish(request_id, "error" if failure else "cancelled", failure))

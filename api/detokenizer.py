@@ -23,11 +23,11 @@ class Detokenizer:
         pieces = (self._vocabulary.bytes_of(token) for token in tokens if token not in self._skipped)
         self.text += self._utf8.decode(b"".join(pieces))
 
-    def push(self, token: int) -> None:
+    def push(self, token: int, may_stop: bool = True) -> None:
         """Adds a token. If it completes a stop string, the text is cut there and `matched` is set."""
         searched = len(self.text)
         self.extend([token])
-        if not self._stops:
+        if not self._stops or not may_stop:
             return
         starts = ((self.text.find(stop, max(0, searched - len(stop) + 1)), len(stop), stop) for stop in self._stops)
         if found := min((match for match in starts if match[0] >= 0), default=None):

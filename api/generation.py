@@ -44,6 +44,7 @@ class Sample:
         self._watched = generation.streaming or bool(plan.stops)
 
     def on_prompt(self, done: PromptDone) -> None:
+        self._generation.weight_version = self._plan.model.client.weight_version
         if self._index == 0:
             generation, layout = self._generation, self._plan.prompt_layout
             generation.cached_tokens = done.cached_tokens
@@ -76,7 +77,7 @@ class Sample:
             self._stop_at(token)
             return
         if self.text:
-            self.text.push(token)
+            self.text.push(token, may_stop=len(self.records) > (self._plan.params.min_tokens or 0))
             if self.text.matched is not None:
                 self._ending, self.stop_reason = "stop", self.text.matched
                 self._plan.model.client.cancel([self.request.id])
@@ -106,6 +107,9 @@ class Sample:
         self.finish_reason = self._ending or finish.reason
         self._generation.sample_finished(self.mark(), finish.error if self.finish_reason == "error" else None)
 
+    def total_logprob(self) -> float:
+        return float(np.frombuffer(b"".join(self.records), self._plan.layout)["logprob"].sum(dtype=np.float64))
+
     def mark(self) -> Mark:
         return Mark(self._index, len(self.records), self.text.settled if self.text else 0, bool(self.finish_reason))
 
@@ -117,6 +121,9 @@ def _token_of(record: bytes) -> int:
 class Generation:
     def __init__(self, plan: Plan, name: str, prompt: Prompt, streaming: bool) -> None:
         self.plan, self.streaming = plan, streaming
+        if streaming and plan.samples > plan.params.n:
+            raise ValueError("best_of above n cannot be streamed: the best is known only at the end")
+        self.weight_version: int | None = None
         self.prompt, self.max_tokens = plan.fit(name, prompt)
         self.cached_tokens = 0
         self.prompt_records: Array | None = None
@@ -148,6 +155,9 @@ class Generation:
         self._unfinished -= 1
         self.marks.append(mark)
         if not self._unfinished:
+            if self.plan.samples > self.plan.params.n:
+                self.samples = sorted(self.samples, key=Sample.total_logprob, reverse=True)[: self.plan.params.n]
+                self.marks = deque(sample.mark()._replace(index=place) for place, sample in enumerate(self.samples))
             if self.on_done:
                 self.on_done()
             self.on_done, self.done = None, True

@@ -21,7 +21,9 @@ from logitrt.api.scoring.job import Job, Result, Task
 from logitrt.api.scoring.join import Joiner
 from logitrt.api.scoring.tasks import next_token_tasks, score_tasks
 from logitrt.api.start import prepare, start
+from logitrt.api.tools import Tools
 from logitrt.build.builder import build_engine
+from logitrt.build.update import read_update
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.records import Wants
 from logitrt.runtime.hosting import LocalHost
@@ -103,13 +105,16 @@ class LLM:
         logprobs: bool | int | None = None,
         use_tqdm: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
     ) -> Any:
         """`generate`, after the chat template. One conversation gives one result, and a list of them a list."""
         tokenizer = self._model.require_tokenizer()
         single = not (isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple))
         conversations = [messages] if single else messages
-        texts = [tokenizer.render_chat(each, chat_template_kwargs or {}) for each in conversations]
-        return self._generate(texts, single, sampling_params, logprobs, use_tqdm, templated=True)
+        offered = Tools(tools, tool_choice)
+        texts = [tokenizer.render_chat(each, chat_template_kwargs or {}, offered.given) for each in conversations]
+        return self._generate(texts, single, sampling_params, logprobs, use_tqdm, templated=True, tools=offered)
 
     def _generate(
         self,
@@ -118,10 +123,9 @@ class LLM:
         params: Params,
         logprobs: bool | int | None,
         use_tqdm: bool | None,
-        *,
-        templated: bool = False,
+        **chat: Any,
     ) -> Any:
-        outputs = start(self._model, prepare(self._model, items, params, logprobs=logprobs, templated=templated), self)
+        outputs = start(self._model, prepare(self._model, items, params, logprobs=logprobs, **chat), self)
         failed = []
         try:
             with progress_bar(len(outputs), "prompt", use_tqdm) as bar:
@@ -195,12 +199,26 @@ class LLM:
         job.wait(use_tqdm)
         return job.results()
 
+    @property
+    def weight_version(self) -> int:
+        """How many updates have taken effect."""
+        return self._model.client.weight_version
+
+    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> int:
+        """From a checkpoint folder, or any of the Hugging Face names with NumPy or DLPack arrays. Returns the version.
+
+        Requests made before this call finish on the old weights, and later ones wait for the new.
+        """
+        return self._model.client.update_weights(read_update(self._model.manifest, source)).result()
+
     def stats(self) -> dict[str, int]:
         """Counts since the start, and the present load, as of the last step."""
         return dict(self._model.client.stats)
 
     def save(self, directory: str | os.PathLike[str]) -> Path:
         """Writes an engine folder, as `build-engine` would with this LLM's dtype and max_num_tokens."""
+        if self.weight_version:
+            raise ValueError("save would lose what update_weights changed; run build-engine on the new checkpoint")
         return build_engine(
             self._engine.path,
             directory,

@@ -31,6 +31,7 @@ class CompletionOutput:
         self.cumulative_logprob: float | None = None
         self.prompt_logprobs: LogprobList | None = None
         self.generation_logits: Array | None = None
+        self.tool_calls: list[dict[str, Any]] | None = None
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
 
@@ -88,6 +89,8 @@ class _Display:
             output.prompt_logprobs = LogprobList([prompt_records, *last], plan.prompt_top, plan.vocabulary)
         if mark.finished:
             output.finish_reason, output.stop_reason = sample.finish_reason, sample.stop_reason
+            if plan.tools:
+                output.tool_calls = plan.tools.split(output.text)[1]
 
 
 class RequestOutput:
@@ -97,8 +100,9 @@ class RequestOutput:
         self.request_id = generation.samples[0].request.id
         self.prompt = generation.prompt.text
         self.prompt_token_ids: list[int] = generation.prompt.ids.tolist()
-        self.outputs = [CompletionOutput(index) for index in range(len(generation.samples))]
+        self.outputs = [CompletionOutput(index) for index in range(generation.plan.params.n)]
         self.cached_tokens = 0
+        self.weight_version: int | None = None  # until it has begun to run
         self.context_logits: Array | None = None
         self.prompt_logprobs: LogprobList | None = None
         self._live: Generation | None = generation  # until everything is shown
@@ -116,7 +120,7 @@ class RequestOutput:
         for mark in {mark.index: mark for mark in marks}.values():
             self._displays[mark.index].show(mark)
         plan, records, first = generation.plan, generation.prompt_records, generation.samples[0].first_record
-        self.cached_tokens = generation.cached_tokens
+        self.cached_tokens, self.weight_version = generation.cached_tokens, generation.weight_version
         if records is not None and plan.prompt_top is not None:
             self.prompt_logprobs = LogprobList([[None], records], plan.prompt_top, plan.vocabulary)
         if (

@@ -1,21 +1,20 @@
 """The parameter objects. Their fields may be changed after they are made, so they are checked again on use."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from logitrt.api import checks
 
-# Settings of the API that are not implemented, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "min_tokens": (0,),
-    "min_p": (0,),
-    "repetition_penalty": (1,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "logit_bias": ({},),
-    "bad": ([], ()),
-    "bad_token_ids": ([], ()),
-    "guided_decoding": (),
+_LARGEST = 1e9  # of a bias or penalty, so that no logit overflows
+_RANGES = {
+    "temperature": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1 / _LARGEST, _LARGEST),
+    "presence_penalty": (-_LARGEST, _LARGEST),
+    "frequency_penalty": (-_LARGEST, _LARGEST),
 }
 _FLAGS = (
     "ignore_eos",
@@ -30,6 +29,8 @@ _FLAGS = (
 
 @dataclass(kw_only=True)
 class GuidedDecodingParams:
+    """Set one. `json` is a schema (a dict, its text or a pydantic model), and `grammar` is Lark or GBNF."""
+
     json: Any = None
     regex: str | None = None
     grammar: str | None = None
@@ -89,29 +90,31 @@ class SamplingParams:
     logprobs_mode: Literal["raw", "processed"] = "raw"
 
     def __post_init__(self) -> None:
-        for name, neutral in _UNSUPPORTED.items():
-            value = getattr(self, name)
-            if value is not None and ((hasattr(value, "shape") and value.shape) or value not in neutral):
-                raise ValueError(f"{name} is not supported; leave it out")
         self.n = checks.integer("n", self.n, 1)
-        if self.best_of not in (None, self.n):
-            raise ValueError("best_of is not supported; leave it out")
+        self.best_of = checks.optional_integer("best_of", self.best_of, self.n)
         self.max_tokens = checks.optional_integer("max_tokens", self.max_tokens, 0)
+        self.min_tokens = checks.optional_integer("min_tokens", self.min_tokens, 0)
+        if self.min_tokens and self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
         self.top_k = checks.optional_integer("top_k", self.top_k, -1)
         self.seed = checks.optional_integer("seed", self.seed)
         self.end_id = checks.optional_integer("end_id", self.end_id, 0)
         self.truncate_prompt_tokens = checks.optional_integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
-        if self.temperature is not None:
-            self.temperature = checks.number("temperature", self.temperature, 0)
-        if self.top_p is not None:
-            self.top_p = checks.number("top_p", self.top_p, 0, 1)
+        for name, (low, high) in _RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, checks.number(name, value, low, high))
+        if self.logit_bias is not None:
+            self.logit_bias = _checked_bias(self.logit_bias)
+        strings("bad", self.bad)
+        if not isinstance(self.guided_decoding, GuidedDecodingParams | None):
+            raise ValueError(f"guided_decoding must be a GuidedDecodingParams, not {self.guided_decoding!r:.80}")
         for name in _FLAGS:
             checks.flag(name, getattr(self, name))
         for name in ("logprobs", "prompt_logprobs"):
             alternatives(name, getattr(self, name))
         if self.logprobs_mode not in ("raw", "processed"):
             raise ValueError(f"logprobs_mode must be 'raw' or 'processed', not {self.logprobs_mode!r}")
-        if stop_strings(self.stop) and not self.detokenize:
+        if strings("stop", self.stop) and not self.detokenize:
             raise ValueError("stop strings need detokenize=True; use stop_token_ids instead")
 
 
@@ -122,8 +125,26 @@ def alternatives(name: str, value: bool | int | None) -> int | None:
     return checks.optional_integer(name, value, 0)
 
 
-def stop_strings(stop: object) -> list[str]:
-    strings = [] if stop is None else stop if isinstance(stop, list | tuple) else [stop]
-    if "" in strings:
-        raise ValueError("a stop string must not be empty")
-    return [checks.text("stop", string) for string in strings]
+def strings(name: str, given: object) -> list[str]:
+    """From none, one or several."""
+    texts = [
+        checks.text(name, each)
+        for each in ([] if given is None else given if isinstance(given, list | tuple) else [given])
+    ]
+    if "" in texts:
+        raise ValueError(f"a {name} string must not be empty")
+    return texts
+
+
+def _checked_bias(bias: object) -> dict[int, float]:
+    """An id may be written as text, as JSON must write it."""
+    if not isinstance(bias, Mapping):
+        raise ValueError(f"logit_bias must map token ids to numbers, not {bias!r:.80}")
+    checked = {}
+    for key, value in bias.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        is_ban = isinstance(value, float) and value == -math.inf
+        checked[checks.integer("a key of logit_bias", token, 0)] = (
+            value if is_ban else checks.number("a value of logit_bias", value, -_LARGEST, _LARGEST)
+        )
+    return checked

@@ -4,19 +4,25 @@ import secrets
 from dataclasses import replace
 
 from logitrt.api import checks
+from logitrt.api.grammars import grammar_of
 from logitrt.api.model import Model
-from logitrt.api.params import SamplingParams, alternatives, stop_strings
+from logitrt.api.params import SamplingParams, alternatives, strings
 from logitrt.api.prompts import Prompt
+from logitrt.api.tools import Tools
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.records import Draw, Full, Wants, record_dtype
 from logitrt.plugins.sampling import random_stream
-from logitrt.runtime.messages import Request, Scoring
+from logitrt.plugins.steering import MAX_BAD_TOKENS, pack_rules
+from logitrt.runtime.guides import grammar_problem
+from logitrt.runtime.messages import Grammar, Request, Scoring
 
 
 class Plan:
     """What one `SamplingParams` means for one model. Prompts that share the parameters share this."""
 
-    def __init__(self, model: Model, params: SamplingParams, logprobs: bool | int | None = None) -> None:
+    def __init__(
+        self, model: Model, params: SamplingParams, logprobs: bool | int | None = None, tools: Tools | None = None
+    ) -> None:
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be a SamplingParams or a list of them, not {params!r}")
         self.model = model
@@ -31,12 +37,20 @@ class Plan:
         self.end_ids = frozenset() if params.ignore_eos else ends
         stop_ids = [] if params.stop_token_ids is None else params.stop_token_ids
         self.stop_ids = self.end_ids | self._ids("stop_token_ids", stop_ids)
-        self.stops = stop_strings(params.stop)
+        self.stops = strings("stop", params.stop)
         if self.stops:
             model.require_tokenizer()
         self.vocabulary = model.vocabulary if params.detokenize else None
         if self.vocabulary and not params.ignore_eos:
             self.stops += model.manifest.stop_strings
+
+        self.tools = tools if tools and tools.is_active else None
+        if self.tools and not self.vocabulary:
+            raise ValueError("tools need detokenize=True")
+        self._ids("logit_bias", list(params.logit_bias or ()))
+        self._bad = self._bad_runs()
+        self._grammar = self._checked_grammar(ends)
+        self.samples = params.best_of or params.n
 
         self.processed = params.logprobs_mode == "processed" and self.top is not None
         self.wants = Wants(
@@ -58,6 +72,46 @@ class Plan:
     def _ids(self, name: str, values: object) -> frozenset[int]:
         return frozenset(checks.token_ids(name, values, self.model.vocab_size).tolist())
 
+    def _bad_runs(self) -> list[list[int]]:
+        """A word is banned as it is tokenised at the start of a text, after a space, and after a line break."""
+        given = self.params.bad_token_ids
+        runs: set[tuple[int, ...]] = {(token,) for token in self._ids("bad_token_ids", [] if given is None else given)}
+        if words := strings("bad", self.params.bad):
+            tokenizer = self.model.require_tokenizer()
+            for word in words:
+                forms = (word, f" {word.lstrip()}", f"\n{word}")
+                plain, spaced, after_break, line_break = tokenizer.encode([*forms, "\n"], add_special_tokens=False)
+                bare = after_break[len(line_break) :] if after_break[: len(line_break)] == line_break else plain
+                runs |= {
+                    tuple(ids)
+                    for ids in (plain, bare, *[spaced] * bool(word.strip()))
+                    if ids and max(ids) < self.model.vocab_size
+                }
+        if (total := sum(len(run) for run in runs if len(run) > 1)) > MAX_BAD_TOKENS:
+            raise ValueError(f"bad comes to {total:,} tokens, and the limit is {MAX_BAD_TOKENS:,}")
+        return sorted(map(list, runs))
+
+    def _checked_grammar(self, ends: frozenset[int]) -> Grammar | None:
+        guidance = self.tools.guidance(self.params.guided_decoding) if self.tools else self.params.guided_decoding
+        if guidance is None:
+            return None
+        text, tokenizer = grammar_of(guidance), self.model.require_tokenizer()
+        if not (ends := ends | (self.stop_ids & tokenizer.vocabulary.special_ids)):
+            raise ValueError("guided_decoding needs an end token, and this model has none; set end_id")
+        if problem := grammar_problem(text, tokenizer.lexicon):
+            name = "guided_decoding" if guidance is self.params.guided_decoding else "a schema in tools"
+            raise ValueError(f"{name} cannot be enforced: {problem}")
+        self.model.client.offer_lexicon(tokenizer.lexicon)
+        return Grammar(text, ends)
+
+    def _rules(self, prompt_length: int) -> Array | None:
+        params = self.params
+        penalties = (params.repetition_penalty or 1.0, params.presence_penalty or 0.0, params.frequency_penalty or 0.0)
+        least = min(params.min_tokens or 0, self.model.client.limits.max_seq_len)
+        if penalties == (1, 0, 0) and not (params.logit_bias or least or self._bad or self._grammar):
+            return None
+        return pack_rules(prompt_length, penalties, params.logit_bias, least, self.stop_ids, self._bad)
+
     def fit(self, name: str, prompt: Prompt) -> tuple[Prompt, int]:
         """The prompt as it will run, and the most tokens that may follow it."""
         params, limits = self.params, self.model.client.limits
@@ -78,16 +132,19 @@ class Plan:
         temperature = float(samples) if params.temperature is None else params.temperature
         top_k = min(max(params.top_k or 0, 0), self.model.vocab_size)
         top_p = 1.0 if params.top_p is None else params.top_p
+        rules = self._rules(len(ids))
         return [
             Request(
                 id=self.model.client.new_id(),
                 prompt=ids,
                 max_tokens=max(max_tokens, int(params.return_context_logits)),  # the last logits come with a draw
                 stop_ids=self.stop_ids,
-                draw=Draw(temperature, top_k, top_p, random_stream(seed, index)),
+                draw=Draw(temperature, top_k, top_p, random_stream(seed, index), params.min_p or 0.0),
                 wants=self.wants,
                 first_wants=self.first_wants,
                 scoring=Scoring(1, self.prompt_wants) if self.scores_prompt and index == 0 else None,
+                rules=rules,
+                grammar=self._grammar,
             )
-            for index in range(params.n)
+            for index in range(self.samples)
         ]

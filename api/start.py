@@ -8,6 +8,7 @@ from logitrt.api.outputs import RequestOutput
 from logitrt.api.params import SamplingParams
 from logitrt.api.plan import Plan
 from logitrt.api.prompts import read_prompts
+from logitrt.api.tools import Tools
 
 
 def prepare(
@@ -18,13 +19,14 @@ def prepare(
     logprobs: bool | int | None = None,
     streaming: bool = False,
     templated: bool = False,
+    tools: Tools | None = None,
 ) -> list[Generation]:
     if isinstance(params, list | tuple):
         if len(params) != len(items):
             raise ValueError(f"there are {len(items)} inputs but {len(params)} sampling_params; give one, or one each")
-        plans = [Plan(model, each, logprobs) for each in params]
+        plans = [Plan(model, each, logprobs, tools) for each in params]
     else:
-        plans = [Plan(model, SamplingParams() if params is None else params, logprobs)] * len(items)
+        plans = [Plan(model, SamplingParams() if params is None else params, logprobs, tools)] * len(items)
     # A template writes its own special tokens.
     prompts = read_prompts(model, items, [plan.params.add_special_tokens and not templated for plan in plans])
     return [

@@ -8,11 +8,14 @@ from typing import Any
 import tokenizers
 import xxhash
 
+from logitrt.api.tools import for_template
 from logitrt.api.vocabulary import Vocabulary
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.hub import locate
 from logitrt.build.tokenizer_files import TOKENIZER_FILE, load_tokenizer
+from logitrt.runtime.messages import Lexicon
 
+_GRAMMAR_END = "<|end of a logitrt grammar|>"
 NO_TOKENIZER = "this model has no tokenizer; pass tokenizer=, or give token ids"
 
 
@@ -23,7 +26,7 @@ class Tokenizer:
         self._backend = tokenizers.Tokenizer.from_str(definition)
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._load_full = load_full
+        self._load_full, self._vocab_size = load_full, vocab_size
         self.fingerprint = xxhash.xxh3_128_hexdigest(definition.encode())
         self.vocabulary = Vocabulary(self._backend, vocab_size)
         self.bos_id, self.eos_id = bos_id, eos_id
@@ -35,6 +38,14 @@ class Tokenizer:
     def full(self) -> Any:
         """The transformers tokenizer."""
         return self._load_full()
+
+    @cached_property
+    def lexicon(self) -> Lexicon:
+        """Its end token is a new one, so that each request can put its own in that place."""
+        extended = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        extended.add_special_tokens([_GRAMMAR_END])
+        ids = extended.get_vocab()
+        return Lexicon(extended.to_str(), max(self._vocab_size, max(ids.values()) + 1), ids[_GRAMMAR_END])
 
     def warm_up(self) -> None:
         """Does now what would delay a first request. Importing transformers is also not safe in two threads at once."""
@@ -59,7 +70,7 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
-    def render_chat(self, messages: Any, options: Mapping[str, Any]) -> str:
+    def render_chat(self, messages: Any, options: Mapping[str, Any], tools: Sequence[Any] = ()) -> str:
         if not isinstance(messages, list | tuple) or not messages:
             raise ValueError("a conversation must be a list of at least one message")
         for index, message in enumerate(messages):
@@ -69,9 +80,10 @@ class Tokenizer:
                 raise ValueError(f"the content of message {index} must be a string")
         if not self.full.chat_template and "chat_template" not in options:
             raise ValueError("this model's tokenizer has no chat template; use generate with plain text")
-        defaults = {"add_generation_prompt": not options.get("continue_final_message")}
+        defaults = {"add_generation_prompt": not options.get("continue_final_message"), "tools": list(tools) or None}
+        messages = [for_template(message) for message in messages]
         try:
-            return str(self.full.apply_chat_template(list(messages), **{**defaults, **options, "tokenize": False}))
+            return str(self.full.apply_chat_template(messages, **{**defaults, **options, "tokenize": False}))
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template refused these messages: {error}") from None
 

@@ -16,7 +16,7 @@ from logitrt.build.hub import locate
 from logitrt.build.manifest import FORMAT_VERSION, WEIGHTS, Manifest, file_entry, is_engine_folder
 from logitrt.build.plans import DEFAULT_MAX_NUM_TOKENS, TensorRtError, import_tensorrt, plan_recipes
 from logitrt.build.publish import check_replaceable, lock_for, publishing
-from logitrt.build.tensor_file import encode_tensors
+from logitrt.build.tensor_file import common_dtype, encode_tensors, read_pieces
 from logitrt.build.tokenizer_files import load_tokenizer, tokenizer_inputs
 from logitrt.plugins import disk_cache
 from logitrt.plugins.arrays import DTYPES
@@ -116,7 +116,8 @@ def _convert(source: Path, draft: Path, progress: bool | None) -> Manifest:
     checkpoint = Checkpoint(source)
     end_ids, stop_strings = checkpoint.stop_settings()
     # fp16 is several times closer to fp32 than bf16 is, but a model trained in bf16 may overflow it.
-    layout = checkpoint.weights.layout
+    pieces, shapes = checkpoint.weights.pieces, checkpoint.spec.weight_shapes
+    layout = {name: (common_dtype(piece.dtype for piece in pieces[name]), shape) for name, shape in shapes.items()}
     stored_as_bf16 = layout.get("layers.0.qkv.weight", layout["embedding.weight"])[0] == DTYPES["bfloat16"]
     manifest = Manifest(
         spec=checkpoint.spec,
@@ -125,19 +126,20 @@ def _convert(source: Path, draft: Path, progress: bool | None) -> Manifest:
         stop_strings=stop_strings,
         bos_id=bos if isinstance(bos := checkpoint.config.get("bos_token_id"), int) else None,
         eos_id=None,
+        config=checkpoint.config,
     )
     if (tokenizer := load_tokenizer(source)) is not None:
         manifest = _with_tokenizer(manifest, tokenizer, draft)
-    contents = {name: checkpoint.weights.rows_of(name) for name in layout}
+    contents = {name: (rows for _, rows in read_pieces(pieces[name])) for name in layout}
     total = sum(dtype.itemsize * math.prod(shape) for dtype, shape in layout.values())
     with (
         (draft / WEIGHTS).open("wb") as file,
         _bar(progress, "Converting weights", total=total, unit="B", unit_scale=True) as bar,
     ):
-        pieces = encode_tensors(layout, contents)
-        file.write(next(pieces))
-        for piece in pieces:
-            bar.update(file.write(piece))
+        chunks = encode_tensors(layout, contents)
+        file.write(next(chunks))
+        for chunk in chunks:
+            bar.update(file.write(chunk))
     return manifest
 
 

@@ -1,27 +1,31 @@
 """Tensors under a family's Hugging Face names, checked and seen under our own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from logitrt.build.dlpack import BorrowedTensor
 from logitrt.build.families import weight_names
 from logitrt.build.four_bit import PackedMatrix, read_packing
 from logitrt.build.spec import ModelSpec
-from logitrt.build.tensor_file import DerivedTensor, Tensor, in_pieces
-from logitrt.plugins.arrays import DTYPES, Array
+from logitrt.build.tensor_file import HeldTensor, Piece, Tensor, in_batches
+from logitrt.plugins.arrays import DTYPES
 
 _OLD_BUFFERS = ("attn.bias", "attention.bias", "masked_bias", "inv_freq")
 _STACKED_EXPERTS = {"up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_proj"}  # as transformers holds them
 
 
 class Conversion:
-    """Every name, shape and dtype is checked at once. Contents are read only through `rows_of`."""
+    """Every name, shape and dtype is checked at once. Contents wait until `pieces` are read."""
 
-    def __init__(self, spec: ModelSpec, config: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        self.spec, self._names = spec, weight_names(config)
+    def __init__(
+        self, spec: ModelSpec, config: dict[str, Any], tensors: Mapping[str, Tensor], *, whole: bool = True
+    ) -> None:
+        """Unless it is to be `whole`, what is missing is passed over."""
+        self.spec, self._names, self._whole = spec, weight_names(config), whole
         self._packing = read_packing(config.get("quantization_config"))
         self._stored = {self._key(name): tensor for name, tensor in tensors.items()}
         heads = self._names.heads
@@ -29,9 +33,7 @@ class Conversion:
         self._used = {f"{self._head}.weight"}
         if spec.tied_head:
             self._settle_tie()
-        shapes = self.spec.weight_shapes
-        self._parts = {name: self._find(name, shape) for name, shape in shapes.items()}
-        self.layout = {name: (self._dtype(name), shape) for name, shape in shapes.items()}
+        self.pieces = {name: self._find(name, shape) for name, shape in self.spec.weight_shapes.items()}
         unused = (name for name in tensors if self._key(name) not in self._used)
         self.unused = sorted(name for name in unused if not name.endswith(_OLD_BUFFERS))
 
@@ -45,8 +47,12 @@ class Conversion:
         if (head := self._stored.get(f"{self._head}.weight")) is None:
             return
         embedding = self._stored.setdefault(f"{self._names.modules['embedding']}.weight", head)
-        pairs = zip(in_pieces(head.map()), in_pieces(embedding.map()), strict=True)
-        if head.shape != embedding.shape or not all(np.array_equal(*pair) for pair in pairs):
+        if head is embedding or (isinstance(head, BorrowedTensor) and head.is_same_memory(embedding)):
+            return
+        for tensor in (head, embedding):
+            _of_shape(tensor, self.spec.weight_shapes["embedding.weight"])
+        pairs = zip(in_batches(head.map()), in_batches(embedding.map()), strict=True)
+        if not all(np.array_equal(*pair) for pair in pairs):
             self.spec = replace(self.spec, tied_head=False)
 
     def _take(self, module: str, kind: str) -> Tensor:
@@ -61,59 +67,72 @@ class Conversion:
         inputs = self.spec.embedding_size if module == "head" else self.spec.matrix_shape(module)[1]
         return PackedMatrix(partial(self._take, theirs), inputs, self._packing, self.spec.four_bit_group)
 
-    def _part(self, theirs: str, module: str, kind: str, in_layer: bool) -> Tensor:
+    def _source(self, theirs: str, module: str, kind: str) -> Tensor:
         is_packed = self._packing and kind == "weight" and f"{theirs}.qweight" in self._stored
         if is_packed or kind not in ("weight", "bias"):
             return self._packed(theirs, module).tensor(kind)
-        tensor = _of_floats(self._take(theirs, kind))
-        name, shape, dtype, offset = tensor.name, tensor.shape, tensor.dtype, self._names.position_offset
-        if self._names.transposed and in_layer:
-            return DerivedTensor(name, shape[::-1], dtype, lambda: tensor.map().T)
-        if self._names.norms_add_one and module.endswith("norm"):
-            return DerivedTensor(name, shape, DTYPES["float32"], lambda: 1 + tensor.map().astype(np.float32))
-        if module == "positions" and shape:
-            return DerivedTensor(name, (shape[0] - offset, *shape[1:]), dtype, lambda: tensor.map()[offset:])
-        return tensor
+        return _of_floats(self._take(theirs, kind))
+
+    def _is_wanted(self, theirs: str, kind: str) -> bool:
+        kinds = ("bias",) if kind == "bias" else ("weight", "qweight")
+        return self._whole or any(f"{theirs}.{each}" in self._stored for each in kinds)
 
     def _order(self, joined: list[str], module: str) -> Tensor:
         order, *others = (self._packed(theirs, module).order for theirs in joined)
         if any((other != order).any() for other in others):
             raise ValueError(f"{' and '.join(joined)} read one input but differ in g_idx, which is not supported")
-        return DerivedTensor(f"{joined[0]}.g_idx", order.shape, order.dtype, lambda: order)
+        return HeldTensor(f"{joined[0]}.g_idx", order)
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> list[Tensor]:
+    def _heights(self, module: str, rows: int, parts: int) -> list[int]:
+        """How so many rows are shared among the parts that make one tensor."""
+        spec = self.spec
+        if parts > 1 and (module == "qkv" or (module == "qk_norm" and spec.qk_norm == "whole")):
+            return [heads * spec.head_dim for heads in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)[:parts]]
+        return [rows // parts] * parts
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> list[Piece]:
         *layer, module, kind = name.split(".")
         theirs = self._head if module == "head" else self._names.modules.get(module, module)
         prefix = self._names.layer.format(layer[1]) if layer else ""
         patterns = [prefix + part for part in ([theirs] if isinstance(theirs, str) else theirs)]
-        experts = range(self.spec.num_experts if "{}" in patterns[0] else 1)
-        joins = [[pattern.format(expert) for pattern in patterns] for expert in experts]
+        experts = self.spec.num_experts if "{}" in patterns[0] else 1
+        if (
+            kind == "weight"
+            and module in _STACKED_EXPERTS
+            and (key := prefix + _STACKED_EXPERTS[module]) in self._stored
+        ):
+            stack = _of_floats(self._take(*key.rsplit(".", 1)))
+            return [Piece(0, _of_shape(stack, (experts, shape[0] // experts, shape[1])), range(shape[0]))]
+
+        joins = [[pattern.format(expert) for pattern in patterns] for expert in range(experts)]
         if kind == "order":
-            parts = [self._order(joined, module) for joined in joins]
-        elif module in _STACKED_EXPERTS and (key := prefix + _STACKED_EXPERTS[module]) in self._stored:
-            parts = [_flattened(_of_floats(self._take(*key.rsplit(".", 1))))]
+            sources = [
+                self._order(j, module) if any(self._is_wanted(each, kind) for each in j) else None for j in joins
+            ]
         else:
-            parts = [self._part(each, module, kind, bool(layer)) for joined in joins for each in joined]
-        shapes = [part.shape for part in parts]
-        if any(not s or s[1:] != shape[1:] for s in shapes) or sum(s[0] for s in shapes) != shape[0]:
-            found = " + ".join(f"{part.name} {list(part.shape)}" for part in parts[:4]) + " + …" * (len(parts) > 4)
-            raise ValueError(f"the checkpoint has {found}, but its config calls for {list(shape)}")
-        return parts
+            sources = [
+                self._source(each, module, kind) if self._is_wanted(each, kind) else None for j in joins for each in j
+            ]
+        transposed = self._names.transposed and bool(layer) and kind == "weight" and not self.spec.is_four_bit(module)
+        plus_one = self._names.norms_add_one and module.endswith("norm")
+        skipped, at = self._names.position_offset * (module == "positions"), 0
+        pieces: list[Piece] = []
+        for source, height in zip(sources, self._heights(module, shape[0], len(sources)), strict=True):
+            if source is not None:
+                _of_shape(source, (skipped + height, *shape[1:])[:: -1 if transposed else 1])
+                pieces.append(Piece(at, source, range(skipped, skipped + height), transposed, plus_one))
+            at += height
+        is_by_head = self._names.qkv_by_head and module == "qkv" and kind != "order"
+        return self._sorted_by_head(pieces[0]) if is_by_head and pieces else pieces
 
-    def _dtype(self, name: str) -> np.dtype[Any]:
-        dtypes = {part.dtype for part in self._parts[name]}
-        return dtypes.pop() if len(dtypes) == 1 else DTYPES["float32"]
-
-    def rows_of(self, name: str) -> Iterator[Array]:
-        """One of our tensors, as runs of its rows."""
-        for part in self._parts[name]:
-            array = part.map()
-            if self._names.qkv_by_head and ".qkv." in name and not name.endswith(".order"):
-                groups, rows = np.split(array, self.spec.num_kv_heads), self.spec.head_dim
-                for piece in (slice(-2 * rows), slice(-2 * rows, -rows), slice(-rows, None)):
-                    yield from (group[piece] for group in groups)
-            else:
-                yield array
+    def _sorted_by_head(self, whole: Piece) -> list[Piece]:
+        size, at, pieces = self.spec.head_dim, 0, []
+        height = len(whole.rows) // self.spec.num_kv_heads
+        for part in (slice(-2 * size), slice(-2 * size, -size), slice(-size, None)):
+            for start in range(0, len(whole.rows), height):
+                pieces.append(replace(whole, at=at, rows=range(start, start + height)[part]))
+                at += len(pieces[-1].rows)
+        return pieces
 
 
 def _of_floats(tensor: Tensor) -> Tensor:
@@ -122,8 +141,9 @@ def _of_floats(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _flattened(stack: Tensor) -> Tensor:
-    if len(stack.shape) != 3:
-        return stack
-    shape = (stack.shape[0] * stack.shape[1], stack.shape[2])
-    return DerivedTensor(stack.name, shape, stack.dtype, lambda: stack.map().reshape(shape))
+def _of_shape(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if tensor.shape != shape:
+        raise ValueError(
+            f"the checkpoint has {tensor.name} {list(tensor.shape)}, but its config calls for {list(shape)}"
+        )
+    return tensor

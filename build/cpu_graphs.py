@@ -48,7 +48,7 @@ class _CpuLowering(Lowering):
     def _weight(self, name: str, expert: int | None = None, shape: tuple[int, ...] = ()) -> ir.Value:
         tensor = self._weights[stored_name(name, self._index, self._spec)]
         if expert is not None:
-            tensor = tensor.piece(expert, self._spec.num_experts)
+            tensor = tensor.share(expert, self._spec.num_experts)
         element, size, file = (
             ir.DataType.from_numpy(tensor.dtype),
             ir.Shape(shape or tensor.shape),

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from logitrt.build.tensor_file import DerivedTensor, Tensor
+from logitrt.build.tensor_file import Tensor
 from logitrt.plugins.arrays import DTYPES, STORED_DTYPES, Array
 
 _LEAST_GROUP, _MOST_GROUP = 32, 128
@@ -132,13 +132,35 @@ class PackedMatrix:
         steps = self._nibbles().astype(np.float32) - self._group_zeros()[:, group_of]
         return steps * self._scales.map().T[:, group_of].astype(np.float32)
 
+    def _stored_groups(self) -> Array:
+        return np.arange(0, self._inputs, self._stored_group) // self._group
+
+    def read(self, kind: str) -> Array:
+        if kind == "nibbles":
+            return _pack(self._nibbles().take(self.order, axis=1))
+        if kind == "zeros":
+            return _pack(self._group_zeros()[:, self._stored_groups()])
+        return self._scales.map().T[:, self._stored_groups()] if kind == "scales" else self._dequantise()
+
     def tensor(self, kind: str) -> Tensor:
         """One of the layout's tensors, or for "weight" the matrix in fp32."""
-        groups, byte = np.arange(0, self._inputs, self._stored_group) // self._group, STORED_DTYPES["uint8"]
-        width, dtype, make = {
-            "nibbles": (self._inputs // 2, byte, lambda: _pack(self._nibbles().take(self.order, axis=1))),
-            "scales": (len(groups), self._scales.dtype, lambda: self._scales.map().T[:, groups]),
-            "zeros": (-(-len(groups) // 2), byte, lambda: _pack(self._group_zeros()[:, groups])),
-            "weight": (self._inputs, DTYPES["float32"], self._dequantise),
+        groups, byte = len(self._stored_groups()), STORED_DTYPES["uint8"]
+        width, dtype = {
+            "nibbles": (self._inputs // 2, byte),
+            "scales": (groups, self._scales.dtype),
+            "zeros": (-(-groups // 2), byte),
+            "weight": (self._inputs, DTYPES["float32"]),
         }[kind]
-        return DerivedTensor(self._words.name, (self._outputs, width), dtype, make)
+        return _Repacked(self._words.name, (self._outputs, width), dtype, self, kind)
+
+
+@dataclass(frozen=True)
+class _Repacked:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    matrix: PackedMatrix
+    kind: str
+
+    def map(self) -> Array:
+        return self.matrix.read(self.kind)

@@ -38,6 +38,7 @@ class Manifest:
     stop_strings: list[str]
     bos_id: int | None
     eos_id: int | None
+    config: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, which says how it names its weights
     plans: dict[str, str] = field(default_factory=dict)  # a plan's key to its file
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
 

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -31,12 +32,45 @@ class Tensor(Protocol):
     def map(self) -> Array: ...
 
 
+class HeldTensor:
+    def __init__(self, name: str, array: Array) -> None:
+        self.name, self.shape, self.dtype, self._array = name, array.shape, array.dtype, array
+
+    def map(self) -> Array:
+        return self._array
+
+
 @dataclass(frozen=True)
-class DerivedTensor:
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    map: Callable[[], Array]
+class Piece:
+    """Rows of one of our tensors, from `at` on, and where they come from."""
+
+    at: int
+    source: Tensor
+    rows: range  # of the source, once it is transposed or a stack of matrices is flattened
+    transposed: bool = False
+    plus_one: bool = False
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return STORED_DTYPES["float32"] if self.plus_one else self.source.dtype
+
+    def cut(self, whole: Array) -> Array:
+        array = whole.T if self.transposed else whole.reshape(-1, whole.shape[2]) if whole.ndim == 3 else whole
+        array = array[self.rows.start : self.rows.stop]
+        return 1 + array.astype(np.float32) if self.plus_one else array
+
+
+def read_pieces(pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Array]]:
+    """Neighbours with one source read it once."""
+    for _, run in groupby(pieces, lambda piece: id(piece.source)):
+        neighbours = list(run)
+        whole = neighbours[0].source.map()
+        yield from ((piece, piece.cut(whole)) for piece in neighbours)
+
+
+def common_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
+    first, *others = set(dtypes)
+    return STORED_DTYPES["float32"] if others else first
 
 
 @dataclass(frozen=True)
@@ -61,7 +95,7 @@ class StoredTensor:
         """Read-only. Its pages leave this process when the array is dropped."""
         return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape))
 
-    def piece(self, index: int, count: int) -> "StoredTensor":
+    def share(self, index: int, count: int) -> "StoredTensor":
         """One of `count` equal runs of its rows."""
         offset, shape = self.offset + index * (self.nbytes // count), (self.shape[0] // count, *self.shape[1:])
         return replace(self, name=f"{self.name}.{index}", offset=offset, shape=shape)
@@ -85,7 +119,7 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
     }
 
 
-def in_pieces(array: Array) -> Iterator[Array]:
+def in_batches(array: Array) -> Iterator[Array]:
     """Runs of rows, small enough to copy."""
     rows = max(1, _PIECE_ELEMENTS * len(array) // array.size)
     return (array[start : start + rows] for start in range(0, len(array), rows))
@@ -108,5 +142,5 @@ def encode_tensors(
     yield len(text).to_bytes(8, "little") + text
     for name in names:
         for part in contents[name]:
-            for piece in in_pieces(part):
+            for piece in in_batches(part):
                 yield np.ascontiguousarray(piece, layout[name][0]).reshape(-1).view(np.uint8).data

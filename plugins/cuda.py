@@ -192,6 +192,9 @@ class CudaDevice:
 
         return wait
 
+    def await_others(self) -> None:
+        _call(self._driver.cuCtxSynchronize)
+
     def close(self) -> None:
         # Statuses are ignored: after a device fault every call fails, and the rest must still be released.
         self._driver.cuCtxSetCurrent(self._context)

@@ -44,6 +44,9 @@ class Device(Protocol):
     def mark(self) -> Callable[[], None]:
         """The result waits for everything enqueued so far."""
 
+    def await_others(self) -> None:
+        """Waits for all work on the GPU, that of other libraries too."""
+
     def close(self) -> None: ...
 
 

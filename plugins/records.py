@@ -13,6 +13,7 @@ from logitrt.plugins.arrays import Array
 
 START_WORDS = 4
 TOKEN, LOGPROB, RANK, ENTROPY = range(START_WORDS)
+NO_TOKEN = 0  # as a rank, with a NaN logprob: the model was sound, but the rules left nothing to draw
 
 
 class Full(IntEnum):
@@ -40,6 +41,10 @@ HEAD_ROW = np.dtype(
         ("top_k", "i4"),
         ("top_p", "f4"),
         ("processed_top", "i4"),  # negative for no second record, of the distribution drawn from
+        ("min_p", "f4"),
+        ("rules_at", "i4"),  # offset into the step's rules: see `steering.py`
+        ("rules", "i4"),  # how many words they take; 0 for none
+        ("masked", "i4"),  # whether they end in a mask
     ]
 )
 
@@ -61,13 +66,14 @@ class Draw(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     stream: int = 0
+    min_p: float = 0.0
 
 
 def head_row(wants: Wants, draw: Draw | None = None, *, row: int = -1) -> Array:
     """One `HEAD_ROW`, to be repeated and given its source, target and position."""
-    temperature, top_k, top_p, stream = draw or Draw()
+    *drawing, stream, min_p = draw or Draw()
     asked = (wants.top, 0, wants.chosen, wants.full, wants.temperature)
-    return np.array([(0, 0, -1, *asked, row, 0, stream, temperature, top_k, top_p, wants.processed_top)], HEAD_ROW)
+    return np.array([(0, 0, -1, *asked, row, 0, stream, *drawing, wants.processed_top, min_p, 0, 0, 0)], HEAD_ROW)
 
 
 @lru_cache(maxsize=256)

@@ -1,9 +1,12 @@
 """The interface between the scheduler and a back end."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
+from logitrt.build.update import Update
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.batch import Batch
 
@@ -21,6 +24,13 @@ class Step:
     batch: Batch
     head_rows: Array  # HEAD_ROW; their `record` offsets are the executor's to set
     chosen_ids: Array
+    rules: Array = field(default_factory=lambda: np.empty(0, np.int32))  # the head rows' rules, in their order
+    histories: Sequence[tuple[int, Array]] = ()  # a row that begins to draw under rules, and its tokens so far
+    amend: "Callable[[], Step] | None" = None
+
+    def settled(self) -> "Step":
+        """To be called once, between launching the body and the head: what the head is asked may still change."""
+        return self.amend() if self.amend else self
 
 
 class Executor(Protocol):
@@ -30,5 +40,8 @@ class Executor(Protocol):
 
     def launch(self, step: Step) -> Callable[[], Array]:
         """Steps run in the order launched. The result waits, and gives the head rows' records end to end."""
+
+    def update_weights(self, update: Update) -> None:
+        """With no step in flight. After `ValueError` or `OSError` the old weights stand; after any other, none do."""
 
     def close(self) -> None: ...

@@ -2,16 +2,20 @@
 
 import logging
 import queue
+import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol
 
 from logitrt.plugins.arrays import Array
-from logitrt.runtime.executor import Executor
-from logitrt.runtime.messages import Cancel, Message, Report, Shutdown, Submit
+from logitrt.runtime.executor import Executor, Step
+from logitrt.runtime.guides import Guides
+from logitrt.runtime.messages import Cancel, Finish, Lexicon, Message, Report, Request, Shutdown, Submit, UpdateWeights
 from logitrt.runtime.scheduler import Scheduler
 
 logger = logging.getLogger("logitrt")
+_MOST_PATIENCE = 0.005
 
 
 class Inbox(Protocol):
@@ -23,14 +27,21 @@ class StepLoop:
     def __init__(self, executor: Executor, scheduler: Scheduler, inbox: Inbox, send: Callable[[Report], None]) -> None:
         self._executor, self._scheduler, self._inbox, self._send = executor, scheduler, inbox, send
         self._in_flight: deque[Callable[[], Array]] = deque()
+        self._held: deque[Request | UpdateWeights] = deque()  # from the first update that is not yet due
+        self._collected_at = self._step_seconds = 0.0
 
     def run(self) -> None:
         """Until a `Shutdown` arrives. Requests that are unfinished then get no further report."""
-        while self._read_inbox():
-            self.advance()
+        try:
+            while self._read_inbox():
+                self._release_held()
+                self.advance()
+        finally:
+            if self._scheduler.guides:
+                self._scheduler.guides.close()
 
     def _read_inbox(self) -> bool:
-        block = self._scheduler.idle
+        block = self._scheduler.idle and not self._held
         while True:
             try:
                 message = self._inbox.get(block)
@@ -40,21 +51,62 @@ class StepLoop:
             match message:
                 case Submit(requests):
                     for request in requests:
-                        self._scheduler.add(request)
+                        (self._held.append if self._held else self._scheduler.add)(request)
                 case Cancel(ids):
-                    for request_id in ids:
-                        self._scheduler.cancel(request_id)
+                    self._cancel(ids)
+                case Lexicon():
+                    self._scheduler.guides = Guides(message, self._scheduler.vocab_size)
+                case UpdateWeights():
+                    self._held.append(message)
                 case Shutdown():
                     return False
+
+    def _cancel(self, ids: list[int]) -> None:
+        for request_id in ids:
+            self._scheduler.cancel(request_id)
+        if held := {each.id for each in self._held if isinstance(each, Request)}.intersection(ids):
+            self._held = deque(each for each in self._held if not (isinstance(each, Request) and each.id in held))
+            report = self._scheduler.take_report()
+            report.finished += [Finish(request_id, "cancelled") for request_id in held]
+            self._send(report)
+
+    def _release_held(self) -> None:
+        while self._held and (isinstance(self._held[0], Request) or self._scheduler.idle):
+            if isinstance(due := self._held.popleft(), Request):
+                self._scheduler.add(due)
+                continue
+            failure = None
+            try:
+                self._executor.update_weights(due.update)
+                self._scheduler.weights_changed()
+            except (ValueError, OSError) as error:
+                failure = f"the weights were not updated: {error}"
+            self._send(replace(self._scheduler.take_report(), updates=[failure]))
+
+    def _collect(self) -> Array:
+        records, now = self._in_flight.popleft()(), time.perf_counter()
+        self._collected_at, self._step_seconds = now, now - self._collected_at
+        return records
+
+    def _settle(self) -> Step:
+        """The step's body has been launched. A device that runs behind the host is busy with it for a while yet."""
+        while self._in_flight and self._scheduler.steered.has_guides:  # a mask follows from the token before it
+            self._scheduler.retire(self._collect())
+        return self._scheduler.settle(min(self._step_seconds / 2, _MOST_PATIENCE) if self._executor.depth > 1 else 0)
 
     def advance(self) -> None:
         """Launches a step before it waits for the one ahead, so the device has work while the host does its own."""
         step = self._scheduler.schedule()
+        if step is None and not self._in_flight:
+            self._scheduler.steered.await_a_mask()
         try:
             if step is not None:
-                self._in_flight.append(self._executor.launch(step))
+                launched = self._executor.launch(
+                    replace(step, amend=self._settle) if self._scheduler.steered.live else step
+                )
+                self._in_flight.append(launched)
             due = self._in_flight and (step is None or len(self._in_flight) >= self._executor.depth)
-            records = self._in_flight.popleft()() if due else None
+            records = self._collect() if due else None
         except Exception as error:  # whatever a back end raises must reach the callers, not end the loop
             logger.exception("a step failed")
             self._in_flight.clear()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
+from logitrt.build.update import Update
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.records import Draw, Wants
 
@@ -14,6 +15,11 @@ class Scoring:
     first: int  # at least 1
     wants: Wants
     chosen_ids: Array | None = None  # [wants.chosen] for every token, or [tokens, wants.chosen]
+
+
+class Grammar(NamedTuple):
+    text: str  # as llguidance takes it
+    end_ids: frozenset[int]  # allowed wherever the grammar may end, and only there
 
 
 @dataclass(slots=True)
@@ -28,6 +34,8 @@ class Request:
     wants: Wants = Wants()  # noqa: RUF009
     first_wants: Wants | None = None  # if the first drawn token's record must hold more than the others
     scoring: Scoring | None = None
+    rules: Array | None = None  # from `steering.pack_rules`
+    grammar: Grammar | None = None  # needs rules, and a `Lexicon` before it
 
 
 class Submit(NamedTuple):
@@ -38,13 +46,29 @@ class Cancel(NamedTuple):
     ids: list[int]
 
 
+class Lexicon(NamedTuple):
+    """The tokenizer that grammars are matched through."""
+
+    definition: str
+    size: int
+    eos_id: int
+
+
+class UpdateWeights(NamedTuple):
+    """Takes effect after the requests before it, and before those after it."""
+
+    update: Update
+
+
 class Shutdown(NamedTuple):
     pass
 
 
-Message: TypeAlias = Submit | Cancel | Shutdown
+Message: TypeAlias = Submit | Cancel | Lexicon | UpdateWeights | Shutdown
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 NAN_ERROR = "the model produced NaN or infinite logits; check its weights, or use dtype='bfloat16' or 'float32'"
+GRAMMAR_ERROR = "guided_decoding failed"
+NO_TOKEN_ERROR = "no token can be drawn: logit_bias, bad, bad_token_ids, min_tokens and guided_decoding rule out all"
 
 
 class PromptDone(NamedTuple):
@@ -69,4 +93,5 @@ class Report:
     drawn_ids: list[int] = field(default_factory=list)
     drawn_records: list[bytes] = field(default_factory=list)
     finished: list[Finish] = field(default_factory=list)
+    updates: list[str | None] = field(default_factory=list)  # why each `UpdateWeights` failed, or None
     stats: dict[str, int] = field(default_factory=dict)

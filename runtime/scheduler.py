@@ -6,20 +6,22 @@ Draws are handled as arrays, since there is one for every sequence in every step
 """
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from logitrt.plugins.arrays import Array
-from logitrt.plugins.records import HEAD_ROW, LOGPROB, head_row, record_bounds
+from logitrt.plugins.records import HEAD_ROW, LOGPROB, NO_TOKEN, RANK, head_row, record_bounds
 from logitrt.runtime.executor import Limits, Step
-from logitrt.runtime.messages import NAN_ERROR, Finish, FinishReason, PromptDone, Report, Request
+from logitrt.runtime.guides import Guides
+from logitrt.runtime.messages import NAN_ERROR, NO_TOKEN_ERROR, Finish, FinishReason, PromptDone, Report, Request
 from logitrt.runtime.packing import pack
 from logitrt.runtime.prefix_tree import PrefixTree
 from logitrt.runtime.record_store import RecordStore
 from logitrt.runtime.sequence import Chunk, Sequence
+from logitrt.runtime.steered import Steered
 
-_COUNTERS = ("prompt_tokens", "cached_tokens", "computed_tokens", "generated_tokens", "preemptions")
+_COUNTERS = ("prompt_tokens", "cached_tokens", "computed_tokens", "generated_tokens", "preemptions", "weight_version")
 
 
 @dataclass(slots=True)
@@ -31,9 +33,11 @@ class _Flight:
 
 class Scheduler:
     def __init__(self, limits: Limits, vocab_size: int, *, reuse: bool = True) -> None:
-        self._limits, self._vocab_size, self._reuse = limits, vocab_size, reuse
+        self._limits, self.vocab_size, self._reuse = limits, vocab_size, reuse
         self.tree, self._store = PrefixTree(limits.kv_tokens), RecordStore(limits.kv_tokens)
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.guides: Guides | None = None
+        self.steered = Steered()
         self._running: dict[int, Sequence] = {}  # by request id, oldest first
         self._ending: list[Sequence] = []  # finished, but still part of a step in flight
         self._unchunked: Sequence | None = None  # the one running sequence with known tokens left, if any
@@ -59,13 +63,16 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self._waiting or self._running)
+        return not (self._waiting or self._running or self.steered.unready)
 
     def add(self, request: Request) -> None:
-        self._waiting[request.id] = Sequence(request)
+        if request.grammar and self.guides:
+            self.steered.unready[request.id] = Sequence(request, self.guides.start(request.grammar))
+        else:
+            self._waiting[request.id] = Sequence(request)
 
     def cancel(self, request_id: int) -> None:
-        if self._waiting.pop(request_id, None):
+        if self._waiting.pop(request_id, None) or self.steered.unready.pop(request_id, None):
             self._report.finished.append(Finish(request_id, "cancelled"))
         elif sequence := self._running.get(request_id):
             self._finish(sequence, "cancelled")
@@ -76,7 +83,7 @@ class Scheduler:
         used = self.tree.size - self.tree.available
         report.stats = self._counts | {
             "running": len(self._running),
-            "waiting": len(self._waiting),
+            "waiting": len(self._waiting) + len(self.steered.unready),
             "kv_tokens_used": used,
             "kv_tokens_total": self.tree.size,
         }
@@ -84,12 +91,17 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """The next step, or None if there is nothing to do before a step in flight retires."""
+        for sequence in self.steered.take_ready():
+            self._waiting[sequence.request.id] = sequence
+            self._waiting.move_to_end(sequence.request.id, last=not sequence.preempted)
         preempted = False
         while len(rows := np.flatnonzero(self._draws_left)) > self.tree.available:
             if self._flights:
                 return None  # they may free slots, and a victim must have no draw under way
             self._preempt(next(reversed(self._running.values())))
             preempted = True
+        if self.steered.resting:
+            rows = np.setdiff1d(rows, list(self.steered.resting))
         positions = self._placed[rows]
         self.table[rows, positions] = self._allocate(len(rows))
         self._placed[rows] += 1
@@ -112,6 +124,23 @@ class Scheduler:
         drawing = np.array([chunk.sequence.row for chunk in chunks if chunk.draws], np.int64)
         self._flights.append(_Flight(step, np.concatenate([rows, drawing]), chunks))
         return step
+
+    def settle(self, patience: float) -> Step:
+        """The step just scheduled, with its rules and masks. With any guide, all earlier steps must have retired."""
+        flight, steered = self._flights[-1], self.steered
+        guides = steered.guides_of(flight.drawing_rows)
+        late = steered.rest_the_late(guides, patience, has_neighbours=len(flight.step.batch.counts) > len(guides))
+        for row, guide in guides.items():
+            if row not in steered.resting and (error := guide.error):
+                self._finish(steered.live[row], "error", error)
+        if late:
+            self._placed[late] -= 1
+            self._draws_left[late] += 1
+            self.tree.free(self.table[late, self._placed[late]])
+            dropped = np.flatnonzero(np.isin(flight.drawing_rows, late))
+            flight.drawing_rows = np.delete(flight.drawing_rows, dropped)
+            flight.step = replace(flight.step, head_rows=np.delete(flight.step.head_rows, dropped))
+        return steered.with_rules(flight.step, flight.drawing_rows, flight.chunks)
 
     def _allocate(self, count: int) -> Array:
         slots = self.tree.allocate(count)
@@ -161,6 +190,8 @@ class Scheduler:
         if request.max_tokens:
             self._head_rows[row] = head_row(request.wants, request.draw, row=row)[0]
             self._may_stop[list(request.stop_ids)] += 1
+            if request.rules is not None:
+                self.steered.live[row] = sequence
         if not sequence.preempted:
             self._counts["prompt_tokens"] += len(request.prompt)
         return True
@@ -200,7 +231,7 @@ class Scheduler:
     def retire(self, records: Array) -> None:
         """Takes the results of the oldest step in flight."""
         flight = self._flights[0]
-        bounds = record_bounds(flight.step.head_rows, self._vocab_size)
+        bounds = record_bounds(flight.step.head_rows, self.vocab_size)
         at = int(bounds[len(flight.drawing_rows)])
         for chunk in flight.chunks:
             at += self._retire_chunk(chunk, records[at:])
@@ -214,10 +245,10 @@ class Scheduler:
         sequence, used = chunk.sequence, 0
         if scoring := sequence.request.scoring:
             slots, top = self.table[sequence.row], scoring.wants.top
-            fresh = sequence.records_for(chunk.fresh, self._vocab_size)
+            fresh = sequence.records_for(chunk.fresh, self.vocab_size)
             fresh[:] = words[: (used := fresh.size)].reshape(fresh.shape)
             if chunk.borrowed:
-                borrowed = sequence.records_for(chunk.borrowed, self._vocab_size)
+                borrowed = sequence.records_for(chunk.borrowed, self.vocab_size)
                 self._store.read(slots[chunk.borrowed.start : chunk.borrowed.stop], borrowed, top)
             if chunk.owed is not None and sequence.records is not None:
                 self._store.write(slots[chunk.owed], sequence.records[chunk.owed - scoring.first], top)
@@ -233,8 +264,9 @@ class Scheduler:
 
     def _retire_draws(self, rows: Array, records: Array, bounds: Array) -> None:
         starts, stops = bounds[:-1], bounds[1:]
-        for request_id in self._ids[rows[np.isnan(records.view(np.float32)[starts + LOGPROB])]].tolist():
-            self._finish(self._running[request_id], "error", NAN_ERROR)
+        for index in np.flatnonzero(np.isnan(records.view(np.float32)[starts + LOGPROB])).tolist():
+            error = NO_TOKEN_ERROR if records[starts[index] + RANK] == NO_TOKEN else NAN_ERROR
+            self._finish(self._running[int(self._ids[rows[index]])], "error", error)
         live = self._live[rows]  # the host runs ahead, so a sequence may draw once more after its end
         rows, starts, stops = rows[live], starts[live], stops[live]
         tokens = records[starts]
@@ -253,6 +285,13 @@ class Scheduler:
                 self._finish(sequence, "stop")
             elif full[index]:
                 self._finish(sequence, "length")
+        if self.guides and (guides := self.steered.guides_of(rows)):
+            self.guides.advance(list(guides.values()), tokens[np.isin(rows, list(guides))].tolist())
+
+    def weights_changed(self) -> None:
+        """Only while idle. A stored logprob goes with its slot."""
+        self.tree = PrefixTree(self.tree.size)
+        self._counts["weight_version"] += 1
 
     def fail(self, error: str) -> None:
         """After a failed step nothing in the pool can be trusted, so all that runs fails and the cache starts anew."""
@@ -270,6 +309,7 @@ class Scheduler:
 
     def _deactivate(self, sequence: Sequence) -> None:
         self._live[sequence.row], self._draws_left[sequence.row] = False, 0
+        self.steered.forget(sequence.row)
         if self._unchunked is sequence:
             self._unchunked = None
 
@@ -288,8 +328,11 @@ class Scheduler:
         drawn = self._tokens[sequence.row, len(sequence.tokens) : self._known[sequence.row]]
         self._release(sequence)
         sequence.tokens, sequence.preempted = np.concatenate([sequence.tokens, drawn]), True
-        self._waiting[sequence.request.id] = sequence
-        self._waiting.move_to_end(sequence.request.id, last=False)
+        if sequence.guide and not sequence.guide.job.done():  # a draw that ends a chunk cannot be taken back
+            self.steered.unready[sequence.request.id] = sequence
+        else:
+            self._waiting[sequence.request.id] = sequence
+            self._waiting.move_to_end(sequence.request.id, last=False)
         self._counts["preemptions"] += 1
 
     def _release(self, sequence: Sequence) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.records import head_row, record_dtype
+from logitrt.runtime.guides import Guide
 from logitrt.runtime.messages import Finish, Request
 from logitrt.runtime.prefix_tree import Node
 
@@ -15,6 +16,7 @@ class Sequence:
         "cached_tokens",
         "computed",
         "finish",
+        "guide",
         "node",
         "placed",
         "preempted",
@@ -27,8 +29,8 @@ class Sequence:
     )
     node: Node  # while it has a row
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, guide: Guide | None = None) -> None:
+        self.request, self.guide = request, guide
         self.tokens = request.prompt  # what the host knew at admission: after a preemption, generated tokens too
         self.row = -1
         self.computed = 0  # positions of `tokens` that are scheduled or skipped

@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from logitrt import LLM
+from logitrt import LLM, KvCacheConfig
 from logitrt.plugins.cuda import CudaDevice
 from logitrt.runtime.backends import tensorrt_obstacle
 from support import checkpoints
@@ -80,3 +80,42 @@ def open_device():
     """Opens a "host" or a "gpu" device."""
     with ExitStack() as stack:
         yield lambda kind: stack.enter_context(closing(HostDevice() if kind == "host" else CudaDevice()))
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    host_tensorrt = pytest.importorskip("support.host_tensorrt")
+    return lambda **options: host_tensorrt.Rig(monkeypatch, **options)
+
+
+@pytest.fixture(
+    params=[pytest.param("host", marks=pytest.mark.host_kernels), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def somewhere(request):
+    if request.param == "host":
+        request.getfixturevalue("rig")()
+
+
+@pytest.fixture(params=["tensorrt", "cublas"])
+def open_gpu(request, somewhere, open_llm):
+    defaults = {"backend": request.param, "dtype": "float32", "max_num_tokens": 64, "max_batch_size": 8}
+    return lambda model, pool=2000, **options: open_llm(
+        model, kv_cache_config=KvCacheConfig(max_tokens=pool), **defaults | options
+    )
+
+
+@pytest.fixture(
+    params=["cpu", pytest.param("host", marks=pytest.mark.host_kernels), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def open_anywhere(request, open_llm):
+    """On the CPU, and on the GPU executor, which runs a step ahead of the host."""
+    if request.param == "host":
+        request.getfixturevalue("rig")()
+    defaults = {
+        "backend": "onnxruntime" if request.param == "cpu" else "cublas",
+        "dtype": "float32",
+        "max_num_tokens": 64,
+    }
+    return lambda model, pool=2000, **options: open_llm(
+        model, kv_cache_config=KvCacheConfig(max_tokens=pool), **defaults | options
+    )

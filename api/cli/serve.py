@@ -22,6 +22,7 @@ from logitrt.api.cli.common import POSITIVE, engine_options, llm_arguments, opti
     metavar="S",
     help="How long running requests get after SIGTERM.",
 )
+@option("--allow-weight-updates", is_flag=True, help="Serve /v1/update_weights. Needs --api-key.")
 @engine_options
 @plain_errors
 def serve(model: str, served_model_name: str | None, **options: Any) -> None:
@@ -30,7 +31,12 @@ def serve(model: str, served_model_name: str | None, **options: Any) -> None:
         from logitrt.api.server.launch import ServerSettings, run_server
     except ModuleNotFoundError as error:
         raise ValueError(f"the server needs {error.name}; install logitrt's `server` extra") from None
-    own = {name: options.pop(name) for name in ("host", "port", "api_key", "max_queue", "shutdown_timeout")}
+    own = {
+        name: options.pop(name)
+        for name in ("host", "port", "api_key", "max_queue", "shutdown_timeout", "allow_weight_updates")
+    }
     if own["api_key"] is not None and not own["api_key"].strip():
         raise ValueError("--api-key is empty; give a key, or leave it out to serve without one")
+    if own["allow_weight_updates"] and own["api_key"] is None:
+        raise ValueError("--allow-weight-updates needs --api-key: whoever can update the weights controls the model")
     run_server(model, ServerSettings(name=served_model_name or model, **own), **llm_arguments(**options))

@@ -33,6 +33,10 @@ class Choice:
     probs: Array  # the softmax of the method's values
     scores: list[Score]
 
+    @property
+    def weight_version(self) -> int:
+        return self.scores[0].weight_version
+
     def _repr_html_(self) -> str:
         captions = [f"{prob:.1%}" for prob in self.probs]
         captions[self.index] += f": <b>chose {escape(repr(self.choice))}</b>"

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from logitrt.api.client import EngineError
 from logitrt.api.model import Model
 from logitrt.api.progress import progress_bar
+from logitrt.api.scoring.score import Score
 from logitrt.api.waiting import Signal
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.records import record_dtype
@@ -35,6 +36,7 @@ class Job(Generic[Result]):
         self._errors: dict[int, str] = {}
         self._changed = Signal()
         self.cached_tokens = self._finished = 0
+        self.weight_version = model.client.weight_version
         work = [
             (Request(request_id, ids, scoring=scoring), self)
             for task, own in zip(tasks, self._ids, strict=True)
@@ -46,6 +48,7 @@ class Job(Generic[Result]):
     def on_prompt(self, done: PromptDone) -> None:
         self._answers[done.id] = done.records
         self.cached_tokens += done.cached_tokens
+        self.weight_version = self._model.client.weight_version
 
     def on_record(self, record: bytes) -> None:
         raise AssertionError("scoring draws no tokens")
@@ -99,7 +102,10 @@ class Job(Generic[Result]):
                     break
                 records.append(words.reshape(-1).view(record_dtype(scoring.wants, self._model.vocab_size)))
             else:
-                outcomes.append(task.read(records))
+                outcomes.append(result := task.read(records))
+                for score in getattr(result, "scores", [result]):
+                    if isinstance(score, Score):
+                        score.weight_version = self.weight_version
         return outcomes
 
     def results(self) -> list[Result]:

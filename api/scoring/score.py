@@ -19,6 +19,7 @@ class Score:
             return np.ascontiguousarray(records[name]) if records.dtype[name].itemsize else None
 
         self._context, self._vocabulary = join.context, vocabulary
+        self.weight_version = 0
         self.token_ids: list[int] = join.scored.tolist()
         self.logprobs: Array = records["logprob"].copy()  # [T]
         self.ranks: Array = records["rank"].copy()  # [T]

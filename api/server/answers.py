@@ -12,6 +12,7 @@ from logitrt.api.outputs import RequestOutput
 from logitrt.api.server.bodies import ChatBody, CompletionBody
 from logitrt.api.server.choices import ChatWriter, CompletionWriter, Writer
 from logitrt.api.tokenizer import Tokenizer
+from logitrt.api.tools import Tools
 
 _QUEUED_EVENTS = 64
 
@@ -31,9 +32,14 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> dic
 
 class Answer:
     def __init__(
-        self, body: CompletionBody | ChatBody, name: str, tokenizer: Tokenizer, results: list[RequestOutput]
+        self,
+        body: CompletionBody | ChatBody,
+        name: str,
+        tokenizer: Tokenizer,
+        tools: Tools | None,
+        results: list[RequestOutput],
     ) -> None:
-        self._body, self._tokenizer, self._results = body, tokenizer, results
+        self._body, self._tokenizer, self._tools, self._results = body, tokenizer, tools, results
         self._writers: dict[int, Writer] = {}
         self._begun: set[int] = set()
         self._ended: set[int] = set()
@@ -53,9 +59,11 @@ class Answer:
 
     def _writer(self, number: int) -> Writer:
         if number not in self._writers:
-            body, rest = self._body, (self._tokenizer, self._results[number])
+            body, tokenizer = self._body, self._tokenizer
             self._writers[number] = (
-                ChatWriter(body, *rest) if isinstance(body, ChatBody) else CompletionWriter(body, *rest)
+                ChatWriter(body, tokenizer, self._tools)
+                if isinstance(body, ChatBody)
+                else CompletionWriter(body, tokenizer, self._results[number])
             )
         return self._writers[number]
 
@@ -72,7 +80,8 @@ class Answer:
                     self._ended.add(index)
                 if self._body.return_token_ids:
                     choice["token_ids"] = output.token_ids_diff
-                yield choice | {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+                reason = "tool_calls" if output.tool_calls and output.finish_reason == "stop" else output.finish_reason
+                yield choice | {"finish_reason": reason, "stop_reason": output.stop_reason}
 
     def _usage(self) -> dict[str, Any]:
         return usage(
@@ -83,6 +92,7 @@ class Answer:
 
     def _opening(self) -> dict[str, Any]:
         """A chat has one prompt, so its ids stand beside the choices, once."""
+        self._envelope["weight_version"] = max(result.weight_version or 0 for result in self._results)
         wanted = isinstance(self._body, ChatBody) and self._body.return_token_ids and not self._begun
         return self._envelope | ({"prompt_token_ids": self._results[0].prompt_token_ids} if wanted else {})
 

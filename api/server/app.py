@@ -49,7 +49,7 @@ def _guarded(app: ASGIApp, api_key: str, count: Callable[[Exception], ApiError])
     return guard
 
 
-def make_app(service: Service, client: MeteredClient, api_key: str | None) -> ASGIApp:
+def make_app(service: Service, client: MeteredClient, api_key: str | None, updates: bool = False) -> ASGIApp:
     app = FastAPI(title="logitrt", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "logitrt"}
     card["max_model_len"] = client.limits.max_seq_len
@@ -78,6 +78,8 @@ def make_app(service: Service, client: MeteredClient, api_key: str | None) -> AS
     post("/v1/choose", bodies.ChooseBody, service.choose)
     post("/tokenize", bodies.TokenizeBody, service.tokenize)
     post("/detokenize", bodies.DetokenizeBody, service.detokenize)
+    if updates:
+        post("/v1/update_weights", bodies.UpdateBody, service.update_weights)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from logitrt.api.params import SamplingParams
+from logitrt.api.params import GuidedDecodingParams, SamplingParams
 from logitrt.api.server import limits
 from logitrt.api.server.errors import ApiError
 
@@ -72,8 +72,34 @@ class StreamOptions(BaseModel):
     include_obfuscation: Literal[False] | None = None
 
 
+class Guidance(BaseModel):
+    model_config = Body.model_config
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    grammar: str | None = None
+    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    json_object: bool | None = None
+
+
+class NamedSchema(BaseModel):
+    model_config = Body.model_config
+
+    json_schema: dict[str, Any] = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+
+
+class ResponseFormat(BaseModel):
+    model_config = Body.model_config
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
 class Sampling(BaseModel):
-    """The fields that go to `SamplingParams` as they are. It refuses by name those that it cannot honour."""
+    """The fields that go to `SamplingParams` as they are."""
 
     temperature: float = 1.0
     top_p: float | None = None
@@ -81,14 +107,16 @@ class Sampling(BaseModel):
     min_p: float | None = None
     seed: int | None = None
     n: Annotated[int, Field(ge=1, le=limits.SAMPLES)] = 1
-    best_of: int | None = None
+    best_of: Annotated[int, Field(le=limits.SAMPLES)] | None = None
     stop: Stop | Annotated[list[Stop], Field(fail_fast=True, max_length=limits.STOPS)] | None = None
     stop_token_ids: Annotated[Ids, Field(max_length=limits.PROMPTS)] | None = None
     min_tokens: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, Any] | None = None
+    logit_bias: Annotated[dict[str, Any], Field(max_length=limits.PROMPTS)] | None = None
+    bad: Stop | Annotated[list[Stop], Field(fail_fast=True, max_length=limits.STOPS)] | None = None
+    bad_token_ids: Annotated[Ids, Field(max_length=limits.PROMPTS)] | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -102,12 +130,31 @@ class GenerationBody(Body, Sampling):
     stream_options: StreamOptions | None = None
     do_sample: bool = True  # as in transformers: false is greedy
     return_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    guided_decoding: Guidance | None = None
+
+    @property
+    def samples(self) -> int:
+        return max(self.n, self.best_of or 0)
+
+    def _guidance(self) -> GuidedDecodingParams | None:
+        wanted, own = self.response_format or ResponseFormat(type="text"), self.guided_decoding
+        size = sum(len(each.model_dump_json()) for each in (wanted, own) if each)
+        limits.require("the size of response_format and guided_decoding", size, limits.GRAMMAR_SIZE)
+        if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+            raise ApiError(400, "response_format has json_schema if, and only if, that is its type", "response_format")
+        if wanted.type != "text":
+            if own:
+                raise ApiError(400, "give response_format or guided_decoding, not both", "guided_decoding")
+            schema = wanted.json_schema.json_schema if wanted.json_schema else None
+            return GuidedDecodingParams(json=schema, json_object=schema is None)
+        return GuidedDecodingParams(**own.model_dump(by_alias=True, exclude_none=True)) if own else None
 
     def sampling_params(self, **own: Any) -> SamplingParams:
         fields: dict[str, Any] = {name: getattr(self, name) for name in Sampling.model_fields} | own
         if not self.do_sample:
             fields["temperature"] = 0.0
-        return SamplingParams(**fields)
+        return SamplingParams(**fields, guided_decoding=self._guidance())
 
 
 class CompletionBody(GenerationBody):
@@ -126,11 +173,10 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     add_special_tokens: bool = False  # the template writes its own
+    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=limits.STOPS)] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
     # Accepted only where they ask for nothing.
-    tools: Annotated[list[Any], Field(max_length=0)] | None = None
-    tool_choice: Literal["none", "auto"] | None = None
-    parallel_tool_calls: bool | None = None
-    response_format: dict[Literal["type"], Literal["text"]] | None = None
     store: Literal[False] | None = None
     service_tier: str | None = None
     prompt_cache_key: str | None = None
@@ -162,3 +208,7 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     tokens: Ids
+
+
+class UpdateBody(Body):
+    path: str

@@ -8,6 +8,7 @@ from logitrt.api.outputs import CompletionOutput, RequestOutput
 from logitrt.api.server.bodies import ChatBody, CompletionBody
 from logitrt.api.server.offsets import Offsets, prompt_offsets, text_of
 from logitrt.api.tokenizer import Tokenizer
+from logitrt.api.tools import Tools
 
 
 class Writer(Protocol):
@@ -56,15 +57,31 @@ class CompletionWriter:
 
 
 class ChatWriter:
-    def __init__(self, body: ChatBody, tokenizer: Tokenizer, result: RequestOutput) -> None:
-        self._body, self._vocabulary = body, tokenizer.vocabulary
+    def __init__(self, body: ChatBody, tokenizer: Tokenizer, tools: Tools | None) -> None:
+        self._body, self._vocabulary, self._tools = body, tokenizer.vocabulary, tools
+        self._sent: dict[int, int] = {}
+
+    def _news(self, output: CompletionOutput) -> dict[str, Any]:
+        """Text that may be a call is held back, and calls go out whole with the finish."""
+        if self._tools is None:
+            return {"content": output.text_diff}
+        text = (
+            self._tools.split(output.text)[0]
+            if output.finish_reason
+            else output.text[: self._tools.settled(output.text)]
+        )
+        new, self._sent[output.index] = text[self._sent.get(output.index, 0) :], len(text)
+        if not (calls := output.tool_calls):
+            return {"content": new}
+        numbered = [{"index": index, **call} for index, call in enumerate(calls)]
+        return {"content": new or None, "tool_calls": numbered if self._body.stream else calls}
 
     def _entry(self, position: Position, token: int) -> dict[str, Any]:
         data = list(self._vocabulary.bytes_of(token))
         return {"token": self._vocabulary.spellings[token], "logprob": _value(position, token), "bytes": data}
 
     def choice(self, output: CompletionOutput, is_first: bool) -> dict[str, Any]:
-        message = {**({"role": "assistant"} if is_first else {}), "content": output.text_diff}
+        message = {**({"role": "assistant"} if is_first else {}), **self._news(output)}
         choice: dict[str, Any] = {"delta" if self._body.stream else "message": message, "logprobs": None}
         if output.logprobs_diff is not None:
             top = self._body.top_logprobs or 0

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from logitrt.api.client import EngineError
 from logitrt.api.json_text import json_text, utf8
+from logitrt.runtime.messages import GRAMMAR_ERROR, NO_TOKEN_ERROR
 
 logger = logging.getLogger("logitrt")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -41,7 +42,7 @@ def as_api_error(error: Exception, engine_ended: str | None) -> ApiError:
         return error
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail, headers=error.headers)
-    if isinstance(error, ValueError):
+    if isinstance(error, ValueError) or str(error).startswith((NO_TOKEN_ERROR, GRAMMAR_ERROR)):
         return ApiError(400, str(error))
     if isinstance(error, EngineError):
         return ApiError(503, engine_ended, code="engine_unavailable") if engine_ended else ApiError(500, str(error))

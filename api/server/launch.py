@@ -29,6 +29,7 @@ class ServerSettings:
     api_key: str | None = field(repr=False)
     max_queue: int
     shutdown_timeout: float
+    allow_weight_updates: bool = False
 
 
 class _Server(uvicorn.Server):
@@ -66,7 +67,7 @@ def run_server(name: str, settings: ServerSettings, revision: str | None, tokeni
             service = Service(model, settings.name, settings.max_queue)
             model.require_tokenizer().warm_up()
             config = uvicorn.Config(
-                make_app(service, client, settings.api_key),
+                make_app(service, client, settings.api_key, settings.allow_weight_updates),
                 access_log=False,  # a query string may hold a prompt or a key
                 log_level="warning",
                 lifespan="off",

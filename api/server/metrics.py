@@ -22,6 +22,7 @@ _LEVELS = {
     "waiting": ("queue_waiting", "Sequences in the queue"),
     "running": ("running", "Sequences running"),
     "kv_tokens_used": ("kv_tokens_used", "Cache slots held by live sequences"),
+    "weight_version": ("weight_version", "Weight updates that have taken effect"),
     "kv_tokens_total": ("kv_tokens_capacity", "Cache slots"),
 }
 

@@ -16,9 +16,19 @@ from logitrt.api.scoring.join import Joiner
 from logitrt.api.scoring.tasks import score_tasks
 from logitrt.api.server import limits
 from logitrt.api.server.answers import Answer, usage
-from logitrt.api.server.bodies import ChatBody, ChooseBody, CompletionBody, DetokenizeBody, ScoreBody, TokenizeBody
+from logitrt.api.server.bodies import (
+    ChatBody,
+    ChooseBody,
+    CompletionBody,
+    DetokenizeBody,
+    ScoreBody,
+    TokenizeBody,
+    UpdateBody,
+)
 from logitrt.api.server.errors import ApiError
 from logitrt.api.start import prepare, start
+from logitrt.api.tools import Tools
+from logitrt.build.update import read_update
 from logitrt.plugins.records import Wants, record_dtype
 
 Result = TypeVar("Result")
@@ -55,8 +65,8 @@ class Service:
         items, _ = as_batch("prompt", body.prompt)
         if not items:
             raise ApiError(400, "prompt is empty", "prompt")
-        limits.require("the number of prompts times n", len(items) * body.n, limits.SEQUENCES, "n")
-        self._check_size("prompt", items, body.n)
+        limits.require("the number of prompts times n", len(items) * body.samples, limits.SEQUENCES, "n")
+        self._check_size("prompt", items, body.samples)
         params = body.sampling_params(
             max_tokens=body.max_tokens,
             logprobs=body.logprobs,
@@ -68,14 +78,18 @@ class Service:
     def _prepare_chat(self, body: ChatBody) -> list[Generation]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs: true", "top_logprobs")
-        text = self._tokenizer.render_chat([_plain_message(*each) for each in enumerate(body.messages)], {})
-        self._check_size("messages", [text], body.n)
+        limits.require("the size of tools", len(json_text(body.tools)), limits.GRAMMAR_SIZE, "tools")
+        tools = Tools(body.tools, body.tool_choice, body.parallel_tool_calls)
+        text = self._tokenizer.render_chat(
+            [_plain_message(*each) for each in enumerate(body.messages)], {}, tools.given
+        )
+        self._check_size("messages", [text], body.samples)
         params = body.sampling_params(
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             logprobs=(body.top_logprobs or 0) if body.logprobs else None,
             add_special_tokens=body.add_special_tokens,
         )
-        return prepare(self.model, [text], params, streaming=body.stream)
+        return prepare(self.model, [text], params, streaming=body.stream, tools=tools)
 
     async def generate(self, body: CompletionBody | ChatBody, stack: ExitStack) -> Reply:
         if isinstance(body, ChatBody):
@@ -85,9 +99,9 @@ class Service:
         positions = sum(
             each.max_tokens + len(each.prompt.ids) * (echoes or body.return_token_ids) for each in generations
         )
-        limits.require_answer(positions * body.n * (1 + (generations[0].plan.top or 0)))
-        self._admit(len(generations) * body.n, stack)
-        answer = Answer(body, self.name, self._tokenizer, start(self.model, generations))
+        limits.require_answer(positions * body.samples * (1 + (generations[0].plan.top or 0)))
+        self._admit(len(generations) * body.samples, stack)
+        answer = Answer(body, self.name, self._tokenizer, generations[0].plan.tools, start(self.model, generations))
         stack.callback(answer.abort)
         return answer.events() if body.stream else await answer.whole()
 
@@ -109,17 +123,20 @@ class Service:
         self._admit(len(questions), stack)
         job = Job(self.model, tasks)
         await job.finish()
-        return job, usage(sum(len(ids) for ids, _ in questions), 0, job.cached_tokens)
+        return job, {
+            "usage": usage(sum(len(ids) for ids, _ in questions), 0, job.cached_tokens),
+            "weight_version": job.weight_version,
+        }
 
     async def score(self, body: ScoreBody, stack: ExitStack) -> Reply:
         self._check_pairs("sequences", body.sequences, body.context)
         arguments = {name: value for name, value in body if name not in ("model", "user", "metadata")}
         tasks, _ = await asyncio.to_thread(score_tasks, self.model, **arguments)
-        job, used = await self._run(tasks, stack)
+        job, footer = await self._run(tasks, stack)
 
         def encode() -> bytes:
             data = [{"index": index, **score.as_json()} for index, score in enumerate(job.results())]
-            return utf8(json_text({"object": "list", "model": self.name, "data": data, "usage": used}, floor=True))
+            return utf8(json_text({"object": "list", "model": self.name, "data": data, **footer}, floor=True))
 
         return await asyncio.to_thread(encode)
 
@@ -129,14 +146,21 @@ class Service:
         task = await asyncio.to_thread(
             choice_task, self.model, joiner, body.context, body.choices, body.method, Wants()
         )
-        job, used = await self._run([task], stack)
+        job, footer = await self._run([task], stack)
 
         def encode() -> bytes:
             (picked,) = job.results()
             fields = vars(picked) | {"probs": picked.probs.tolist(), "scores": [s.as_json() for s in picked.scores]}
-            return utf8(json_text({"model": self.name, **fields, "usage": used}, floor=True))
+            return utf8(json_text({"model": self.name, **fields, **footer}, floor=True))
 
         return await asyncio.to_thread(encode)
+
+    async def update_weights(self, body: UpdateBody, stack: ExitStack) -> Reply:
+        try:
+            update = await asyncio.to_thread(read_update, self.model.manifest, body.path)
+        except OSError as error:
+            raise ApiError(400, f"path cannot be read: {error}", "path") from None
+        return utf8(json_text({"weight_version": await asyncio.wrap_future(self.model.client.update_weights(update))}))
 
     async def tokenize(self, body: TokenizeBody, stack: ExitStack) -> Reply:
         def run() -> bytes:
@@ -163,7 +187,9 @@ def _plain_message(index: int, message: dict[str, Any]) -> dict[str, Any]:
     if message.get("role") not in ("system", "developer", "user", "assistant", "tool"):
         raise ApiError(400, f"message {index} needs a role: system, developer, user, assistant or tool", "messages")
     if unknown := [
-        name for name, value in message.items() if name not in ("role", "content", "name", "tool_call_id") and value
+        name
+        for name, value in message.items()
+        if name not in ("role", "content", "name", "tool_call_id", "tool_calls") and value
     ]:
         raise ApiError(400, f"{unknown[0]} in message {index} is not supported", "messages")
     if isinstance(parts := message.get("content"), list):

@@ -16,6 +16,8 @@ struct HeadRow {
   int top_k;
   float top_p;
   int processed_top;
+  float min_p;
+  int rules_at, rules, masked;
 };
 
 // A record starts with these words. Top ids, top logprobs, chosen logprobs and the full row follow.

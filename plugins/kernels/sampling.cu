@@ -1,5 +1,5 @@
 // Draws one token per row, after the logprob kernel and without changing the logits. One block per row.
-#include <head.cuh>
+#include <steering.cuh>
 
 #define BINS 2048
 #define KEEP_ALL 0x7f800000u
@@ -64,16 +64,31 @@ __device__ inline float gumbel(u64 position_key, int id) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sample(const float* all_logits, i64 stride, i64 vocab, const HeadRow* rows, const Normaliser* normalisers,
-           int* records, float* all_processed, int* last_tokens) {
+           int* records, float* all_processed, int* last_tokens, int* all_rules, int* histories, i64 history_width) {
   HeadRow row = rows[blockIdx.x];
   if (row.record < 0 || row.row < 0) return;
-  const float* logits = all_logits + blockIdx.x * stride;
-  float* processed = row.processed_top < 0 ? nullptr : all_processed + blockIdx.x * stride;
+  const float *raw = all_logits + blockIdx.x * stride, *logits = raw;
+  float *scratch = all_processed + blockIdx.x * stride, *processed = row.processed_top < 0 ? nullptr : scratch;
+  int* history = histories + row.row * history_width;
+  RecordStart* record = (RecordStart*)(records + row.record);
   Normaliser normaliser = normalisers[blockIdx.x];
   float peak = normaliser.peak, temperature = row.draw_temperature;
   int token = normaliser.best;
+  bool sound = normaliser.log_sum == normaliser.log_sum;
 
-  if (temperature > 0.0f && normaliser.log_sum == normaliser.log_sum) {
+  if (sound && row.rules) {
+    int* rules = all_rules + row.rules_at;
+    const u32* mask = row.masked ? (const u32*)rules + row.rules - (vocab + 31) / 32 : nullptr;
+    steer(raw, vocab, rules, mask, history, row.position + 1, scratch);
+    logits = scratch;
+    u64 best = 0;
+    for_row(logits, vocab, [&](int id, float logit) { best = Max()(best, key_of(logit, id)); });
+    best = block_reduce(best, Max());
+    peak = value_of(best), token = id_of(best), sound = peak - peak == 0.0f;
+    if (!sound && threadIdx.x == 0) *record = {token, NOT_A_NUMBER, 0, record->entropy};
+  }
+
+  if (sound && temperature > 0.0f) {
     u32 widest = KEEP_ALL;
     if (row.top_k > 0 && row.top_k < vocab)
       widest = select_gap(logits, vocab, peak, [](u32) { return 1u; }, [&](u64) { return (u64)row.top_k; });
@@ -84,6 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       auto goal = [&](u64 total) { return Max()((u64)ceil((double)total * row.top_p), (u64)1); };
       widest = select_gap(logits, vocab, peak, mass, goal);
     }
+    if (row.min_p > 0.0f) widest = min(widest, gap_bits(temperature * logf(row.min_p), 0.0f));
     u64 position_key = mix(row.stream + row.position * GOLDEN), winner = 0;
     for_row(logits, vocab, [&](int id, float logit) {
       float z = gap_bits(logit, peak) <= widest ? (logit - peak) / temperature : MINUS_INFINITY;
@@ -92,17 +108,19 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       if (z > -26.0f) winner = Max()(winner, key_of(z + gumbel(position_key, id), id));
     });
     token = id_of(block_reduce(winner, Max()));
-
-    float value = logprob_of(logits[token], normaliser, row.temperature);
-    int above = 0;
-    for_row(logits, vocab, [&](int, float logit) { above += logprob_of(logit, normaliser, row.temperature) > value; });
-    above = block_reduce(above, Sum());
-    if (threadIdx.x == 0) {
-      RecordStart* record = (RecordStart*)(records + row.record);
-      *record = {token, value, above + 1, record->entropy};
-    }
   } else if (processed) {
     for (int id = threadIdx.x; id < vocab; id += THREADS) processed[id] = id == token ? 0.0f : MINUS_INFINITY;
   }
-  if (threadIdx.x == 0) last_tokens[row.row] = token;
+
+  if (sound && token != normaliser.best) {  // the record is for the best token so far
+    float value = logprob_of(raw[token], normaliser, row.temperature);
+    int above = 0;
+    for_row(raw, vocab, [&](int, float logit) { above += logprob_of(logit, normaliser, row.temperature) > value; });
+    above = block_reduce(above, Sum());
+    if (threadIdx.x == 0) *record = {token, value, above + 1, record->entropy};
+  }
+  if (threadIdx.x == 0) {
+    last_tokens[row.row] = token;
+    if (row.rules) history[row.position + 1] = token;
+  }
 }

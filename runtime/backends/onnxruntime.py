@@ -1,9 +1,11 @@
 """The CPU back end: dense stages in ONNX Runtime, in fp32, with the plugins' NumPy versions between them."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnxruntime
@@ -12,6 +14,8 @@ from logitrt.build.cpu_graphs import Purpose, cpu_stage_graph, mix_graph
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.manifest import WEIGHTS
 from logitrt.build.stages import Stage, body_stages
+from logitrt.build.tensor_file import read_tensors
+from logitrt.build.update import Update, write_updated
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.attention import TILE_KEYS, Attention, Blocks, new_pool
 from logitrt.plugins.batch import ID, POSITION, ROW
@@ -40,7 +44,7 @@ def _register_arena() -> None:
         onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, default), None)
 
 
-def _open_sessions(engine: EngineFolder, graphs: list[bytes]) -> list[onnxruntime.InferenceSession]:
+def _open_sessions(weights: Path, graphs: list[bytes]) -> list[onnxruntime.InferenceSession]:
     """Each has a thread pool.
 
     A single session that branches to each stage would need one thread pool only, but ONNX Runtime does not pack weights
@@ -54,7 +58,7 @@ def _open_sessions(engine: EngineFolder, graphs: list[bytes]) -> list[onnxruntim
     settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # weights skip the arena
     settings.enable_mem_pattern = False  # it would keep a plan for every number of rows that it has seen
     settings.log_severity_level = 3
-    folder = (engine.path / WEIGHTS).resolve().parent
+    folder = weights.resolve().parent
     settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     return [onnxruntime.InferenceSession(graph, settings, ["CPUExecutionProvider"]) for graph in graphs]
 
@@ -65,19 +69,9 @@ class OnnxRuntimeExecutor:
     def __init__(self, engine: EngineFolder, options: EngineOptions) -> None:
         self._spec = spec = engine.spec
         wished = options.wished_limits(engine.manifest, DEFAULT_MAX_NUM_TOKENS, DEFAULT_KV_TOKENS)
-        purpose = Purpose.SAME_BITS if options.deterministic else Purpose.ANY_ROWS
-        purposes = [purpose, *[Purpose.FEW_ROWS] * (bool(spec.four_bit_group) and not options.deterministic)]
-        stages = list(enumerate(body_stages(spec)))
-        graphs = [
-            cpu_stage_graph(stage, index, spec, engine.weights, each) for each in purposes for index, stage in stages
-        ]
-        graphs += [cpu_stage_graph(Stage.HEAD, 0, spec, engine.weights, purpose), mix_graph(spec.attention_cap)]
-        *bodies, self._head, self._mixer = _open_sessions(engine, graphs)
-        self._body, self._few_rows_body = bodies[: len(stages)], bodies[-len(stages) :]
-        self._embedding = engine.weights["embedding.weight"].map()
-        self._positions = engine.weights["positions.weight"].map() if spec.learned_positions else None
-        norms = (engine.weights.get(f"layers.{layer}.qk_norm.weight") for layer in range(spec.num_layers))
-        self._qk_norms = [None if norm is None else norm.map().astype(np.float32) for norm in norms]
+        self._deterministic = options.deterministic
+        self._own_files = ExitStack()
+        self._load(engine.path / WEIGHTS)
         token_bytes = 4 * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim
         self.limits = replace(wished, kv_tokens=options.pool_tokens(wished, host.free_memory(), token_bytes))
         self.step_sizes = [size for size in (1, 2, 3, 5, 6, 7, 13, 64, 171) if size <= wished.max_num_tokens]
@@ -85,6 +79,31 @@ class OnnxRuntimeExecutor:
         self._pools = [new_pool(shape, self.limits.kv_tokens) for shape in self._shapes]
         self._table = np.zeros((wished.max_batch_size, wished.max_seq_len), np.int32)
         self._last_tokens = np.zeros(wished.max_batch_size, np.int32)
+        self._histories = np.zeros((wished.max_batch_size, wished.max_seq_len + 1), np.int32)
+
+    def _load(self, path: Path) -> None:
+        spec, weights = self._spec, read_tensors(path)
+        purpose = Purpose.SAME_BITS if self._deterministic else Purpose.ANY_ROWS
+        purposes = [purpose, *[Purpose.FEW_ROWS] * (bool(spec.four_bit_group) and not self._deterministic)]
+        stages = list(enumerate(body_stages(spec)))
+        graphs = [cpu_stage_graph(stage, index, spec, weights, each) for each in purposes for index, stage in stages]
+        graphs += [cpu_stage_graph(Stage.HEAD, 0, spec, weights, purpose), mix_graph(spec.attention_cap)]
+        *bodies, self._head, self._mixer = _open_sessions(path, graphs)
+        self._body, self._few_rows_body = bodies[: len(stages)], bodies[-len(stages) :]
+        self._embedding = weights["embedding.weight"].map()
+        self._positions = weights["positions.weight"].map() if spec.learned_positions else None
+        norms = (weights.get(f"layers.{layer}.qk_norm.weight") for layer in range(spec.num_layers))
+        self._qk_norms = [None if norm is None else norm.map().astype(np.float32) for norm in norms]
+        self._weights = weights
+
+    def update_weights(self, update: Update) -> None:
+        """Sessions keep their weights packed for speed, so they are opened again, from a file that lasts as they do."""
+        with ExitStack() as stack:
+            path = Path(stack.enter_context(TemporaryDirectory(prefix="logitrt-weights-"))) / WEIGHTS
+            write_updated(self._weights, update, path)
+            self._load(path)
+            self._own_files.close()
+            self._own_files = stack.pop_all()
 
     def _mix(self, queries: Array, keys: Array, values: Array, blocks: Blocks) -> Array:
         return self._mixer.run(None, {"queries": queries, "keys": keys, "values": values, **vars(blocks)})[0]
@@ -108,6 +127,9 @@ class OnnxRuntimeExecutor:
             attended = attention[shape](qkv, self._pools[layer], spec.scale_in(layer), self._qk_norms[layer])
             inputs = {"attended": attended}
 
+        step = step.settled()
+        for row, tokens in step.histories:
+            self._histories[row, : len(tokens)] = tokens
         # The last stage feeds only the head, so it runs on the head's rows alone.
         tiles = [np.empty(0, np.int32)]
         for start in range(0, len(step.head_rows), HEAD_TILE_ROWS):
@@ -116,13 +138,14 @@ class OnnxRuntimeExecutor:
             (hidden,) = body[-1].run(None, {"residual": residual[sources], "attended": attended[sources]})
             (logits,) = self._head.run(None, {"hidden": hidden})
             shape_logits(logits, spec.logit_scale, spec.logit_cap)
-            tiles.append(answer_rows(logits, rows, step.chosen_ids, self._last_tokens))
+            tiles.append(answer_rows(logits, rows, step.chosen_ids, self._last_tokens, step.rules, self._histories))
         records = np.concatenate(tiles)
         return lambda: records
 
     def close(self) -> None:
         mixer, self._body, self._head, self._mixer, self._pools = self._mixer, [], None, None, []
         self._few_rows_body = []
+        self._own_files.close()
         # The arena outlives the sessions, and gives its free memory back only at the end of a run that asks.
         shrinking = onnxruntime.RunOptions()
         shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")

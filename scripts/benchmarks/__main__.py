@@ -8,14 +8,14 @@ import click
 import torch
 import transformers
 
-from benchmarks import chart, evaluation, four_bit, generation, host, kernels, scoring, startup, steps
+from benchmarks import chart, evaluation, four_bit, generation, host, kernels, sampling, scoring, startup, steps
 from benchmarks.bench import SHAPES, Bench
 from logitrt.runtime.backends import gpu_obstacle
 from logitrt.runtime.backends.host import thread_count
 
 SUITES = {
     suite.__name__.rpartition(".")[2]: suite.run
-    for suite in (steps, kernels, generation, scoring, evaluation, startup, host, four_bit)
+    for suite in (steps, kernels, generation, sampling, scoring, evaluation, startup, host, four_bit)
 }
 GPU_ONLY, CPU_BY_DEFAULT = ("steps", "kernels"), ("evaluation",)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from logitrt import LLM, EngineError, GuidedDecodingParams, KvCacheConfig, SamplingParams
+from logitrt import LLM, EngineError, KvCacheConfig, SamplingParams
 from logitrt.runtime import backends
 from support.checkpoints import POSITIONS, VOCAB, edit_weights
 from support.reference import assert_matches, random_ids
@@ -62,20 +62,21 @@ def test_a_bad_prompt_stops_the_call_before_any_work(llm, prompt, settings, mess
         {"stop": "x", "detokenize": False},
         {"ignore_eos": "no"},
         {"truncate_prompt_tokens": 0},
-        {"min_tokens": 2},
-        {"min_p": 0.1},
-        {"best_of": 2},
-        {"repetition_penalty": 1.1},
-        {"presence_penalty": 0.1},
-        {"frequency_penalty": 0.1},
-        {"logit_bias": {5: 1.0}},
-        {"bad": "x"},
-        {"bad_token_ids": [5]},
-        {"guided_decoding": GuidedDecodingParams(regex="a")},
+        {"min_tokens": 33},
+        {"min_p": 1.1},
+        {"best_of": 2, "n": 3},
+        {"repetition_penalty": 0},
+        {"presence_penalty": float("nan")},
+        {"frequency_penalty": "1"},
+        {"logit_bias": {-1: 1.0}},
+        {"logit_bias": {5: float("inf")}},
+        {"logit_bias": [5]},
+        {"bad": ""},
+        {"guided_decoding": "a"},
     ],
     ids=str,
 )
-def test_a_bad_or_unsupported_setting_is_refused_by_name(llm, settings):
+def test_a_bad_setting_is_refused_by_name(llm, settings):
     name = next(iter(settings))
     with pytest.raises(ValueError, match=name):
         SamplingParams(**settings)

@@ -56,7 +56,7 @@ def test_the_openai_package(server):
     ]
     assert chat.choices[0].finish_reason == "stop" and streamed.usage.prompt_tokens_details.cached_tokens > 0
     with pytest.raises(openai.BadRequestError, match="presence_penalty"):
-        client.chat.completions.create(**asked, presence_penalty=1)
+        client.chat.completions.create(**asked, presence_penalty=1e12)
     with pytest.raises(openai.NotFoundError):
         client.completions.create(model="other", prompt="a")
 

@@ -38,6 +38,7 @@ def test_every_kernel_compiles_in_every_dtype(architecture):
             for group, tiles in ((128, (1, 2)), (128, (4, 8)), (0, (4, 8)))
         ],
         "experts.cu": [router_defines(dtype, 128, 8, dtype == "float32") for dtype in DTYPES],
+        "convert.cu": [{"SCALAR": code, "SOURCE": 2 - code} for code in SCALAR_CODES.values()],
         "logprobs.cu": [{}],  # logits are fp32 in every dtype
         "sampling.cu": [{}],
     }
@@ -89,6 +90,7 @@ for stream in (None, 99):
     assert read(device, seen, 6, float).tolist() == [3, 64, 70000, stream or device.stream, -2**40, 0.5]
 device.capture(lambda: kernel(1, 32, seen, 0, 0.0))()
 assert library.graphs_launched() == 1
+device.await_others()
 with pytest.raises(CudaError, match="cannot allocate 32,768 MiB on Stand-in.*OUT_OF_MEMORY"):
     device.allocate(2**35)
 

@@ -8,11 +8,13 @@ from scipy.special import log_softmax
 from logitrt.plugins.device import put, read
 from logitrt.plugins.head import answer_rows
 from logitrt.plugins.logprobs import LogprobKernel, TileAddresses, padded_vocab
-from logitrt.plugins.records import Draw, Full, Wants, head_row, record_bounds, record_dtype
-from logitrt.plugins.sampling import SamplingKernel, random_stream
+from logitrt.plugins.records import NO_TOKEN, Draw, Full, Wants, head_row, record_bounds, record_dtype
+from logitrt.plugins.sampling import SamplerMemory, SamplingKernel, random_stream
+from logitrt.plugins.steering import pack_rules
+from support.processors import SETTINGS, processed_by_transformers
 
 
-def run_kernels(device, logits, rows, chosen_ids, last_tokens):
+def run_kernels(device, logits, rows, chosen_ids, last_tokens, rules, histories):
     count, vocab = logits.shape
     padded = np.full((count + 1, padded_vocab(vocab)), 1e9, np.float32)  # padding must get no mass
     padded[:count, :vocab] = logits
@@ -23,7 +25,9 @@ def run_kernels(device, logits, rows, chosen_ids, last_tokens):
     tile = TileAddresses(*(put(device, a) for a in (padded, rows, chosen_ids)), *map(device.allocate, sizes))
     last = put(device, last_tokens)
     LogprobKernel(device, vocab)(len(rows), tile)
-    SamplingKernel(device, vocab, len(rows))(len(rows), tile, last)
+    SamplingKernel(device, vocab, len(rows))(
+        len(rows), tile, put(device, rules), SamplerMemory(last, put(device, histories), histories.shape[1])
+    )
     last_tokens[:] = read(device, last, len(last_tokens), np.int32)
     return read(device, tile.records, int(bounds[-1]), np.int32)
 
@@ -34,14 +38,19 @@ def run_kernels(device, logits, rows, chosen_ids, last_tokens):
 def answer(request, open_device):
     device = None if request.param == "numpy" else open_device(request.param)
 
-    def run(logits, questions, chosen_ids=(0,), through=device):
+    def run(logits, questions, chosen_ids=(0,), through=device, rules=(), history=(0,), masked=False):
         """Each question is (wants, target) or (wants, draw, position). Returns a record for each."""
         rows = []
         for index, (wants, second, *position) in enumerate(questions):
             rows.append(head_row(wants, second, row=index) if position else head_row(wants))
             rows[-1]["position" if position else "target"] = position or second
         rows, last = np.concatenate(rows), np.full(len(rows), -1, np.int32)
-        arguments = (np.asarray(logits, np.float32), rows, np.array(chosen_ids, np.int32), last)
+        rows["rules"], rows["rules_at"], rows["masked"] = len(rules), len(rules) * np.arange(len(rows)), masked
+        steering = (
+            np.tile(np.array(rules, np.int32), len(rows)),
+            np.tile(np.array([*history, 0], np.int32), (len(rows), 1)),
+        )
+        arguments = (np.asarray(logits, np.float32), rows, np.array(chosen_ids, np.int32), last, *steering)
         words = run_kernels(through, *arguments) if through else answer_rows(*arguments)
         bounds = record_bounds(rows, len(logits[0]))
         records = [
@@ -172,3 +181,36 @@ def test_kernels_draw_the_same_tokens_as_numpy(answer):
     tokens = [record["token"] for record in answer(logits, questions)]
     assert tokens == [record["token"] for record in answer(logits[::-1], questions[::-1], through=None)][::-1]
     assert tokens != logits.argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("name", SETTINGS)
+def test_each_rule_matches_transformers_and_raw_values_do_not_move(answer, name, masked):
+    vocab, prompt, drawn, given = 1301, [9, 7, 7, 1300, 11], [7, 12, 12, 12, 11], SETTINGS[name]
+    logits, bad = random_logits(1, vocab, 5) + 80, [[12, 11, 40], [7, 11, 41], [42], [*range(12), 43]]
+    logits[0, [2, 7, 11, 12, 40, 41]] = 9, 8, -1, 8.5, 9.5, 8.2
+    allowed = (np.random.default_rng(0).random(41 * 32) < 0.5) | (np.arange(41 * 32) < 50) | (not masked)
+    expected = processed_by_transformers(logits[0], prompt, drawn, given, bad, allowed[:vocab])
+    penalties = (
+        given.get("repetition_penalty", 1),
+        given.get("presence_penalty", 0),
+        given.get("frequency_penalty", 0),
+    )
+    rules = pack_rules(len(prompt), penalties, given.get("logit_bias"), given.get("min_tokens", 0), [2], bad)
+    rules = np.append(rules, np.packbits(allowed, bitorder="little").view(np.int32)) if masked else rules
+    draw = Draw(given.get("temperature", 1), given.get("top_k", 0), given.get("top_p", 1), 3, given.get("min_p", 0))
+    asked = (Wants(3, processed_top=60), draw, len(prompt + drawn) - 1)
+    (record,) = answer(logits, [asked], rules=rules, history=prompt + drawn, masked=masked)
+    processed, raw = record["processed"], log_softmax(logits[0].astype(float))
+    np.testing.assert_allclose(processed["top_logprobs"], -np.sort(-expected)[:60], atol=2e-5)
+    np.testing.assert_allclose(processed["top_logprobs"], expected[processed["top_ids"]], atol=2e-5)
+    assert processed["logprob"] == pytest.approx(expected[record["token"]], abs=2e-5)
+    assert record["logprob"] == pytest.approx(raw[record["token"]], abs=1e-5)
+    assert record["rank"] == 1 + (raw > raw[record["token"]]).sum()
+    assert record["top_logprobs"] == pytest.approx(-np.sort(-raw)[:3], abs=1e-5)
+
+
+def test_rules_that_leave_nothing_say_so(answer):
+    rules = pack_rules(1, bad=[[token] for token in range(5)])
+    (record,) = answer(random_logits(1, 5), [(Wants(), Draw(1.0), 0)], rules=rules)
+    assert np.isnan(record["logprob"]) and record["rank"] == NO_TOKEN and 0 <= record["token"] < 5

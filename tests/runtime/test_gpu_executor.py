@@ -16,26 +16,6 @@ from support.same_bits import assert_same_bits_everywhere
 on_host = pytest.mark.host_kernels
 
 
-@pytest.fixture
-def rig(monkeypatch):
-    host_tensorrt = pytest.importorskip("support.host_tensorrt")
-    return lambda **options: host_tensorrt.Rig(monkeypatch, **options)
-
-
-@pytest.fixture(params=[pytest.param("host", marks=on_host), pytest.param("gpu", marks=pytest.mark.gpu)])
-def somewhere(request):
-    if request.param == "host":
-        request.getfixturevalue("rig")()
-
-
-@pytest.fixture(params=["tensorrt", "cublas"])
-def open_gpu(request, somewhere, open_llm):
-    defaults = {"backend": request.param, "dtype": "float32", "max_num_tokens": 64, "max_batch_size": 8}
-    return lambda model, pool=2000, **options: open_llm(
-        model, kv_cache_config=KvCacheConfig(max_tokens=pool), **defaults | options
-    )
-
-
 def params(**changes):
     return SamplingParams(**{"max_tokens": 5, "logprobs": 3, "prompt_logprobs": 2, "ignore_eos": True, **changes})
 

@@ -7,12 +7,21 @@ import numpy as np
 import pytest
 
 from logitrt.plugins.records import Draw, Full, Wants
+from logitrt.plugins.steering import pack_rules
 from logitrt.runtime.executor import Limits
 from logitrt.runtime.loop import StepLoop
-from logitrt.runtime.messages import Request, Scoring
+from logitrt.runtime.messages import Grammar, Request, Scoring
 from logitrt.runtime.record_store import STORED_TOP
 from logitrt.runtime.scheduler import Scheduler
-from support.fake_executor import POISON, VOCAB, FakeExecutor, check_invariants, expected_draws, expected_prompt_records
+from support.fake_executor import (
+    POISON,
+    VOCAB,
+    FakeExecutor,
+    FakeGuides,
+    check_invariants,
+    expected_draws,
+    expected_prompt_records,
+)
 
 
 class Harness:
@@ -20,6 +29,7 @@ class Harness:
         limits = Limits(batch, budget, 64, pool)
         self.executor, self.scheduler = FakeExecutor(limits, depth), Scheduler(limits, VOCAB, reuse=reuse)
         self.loop = StepLoop(self.executor, self.scheduler, queue.SimpleQueue(), self._receive)
+        self.scheduler.guides = FakeGuides(np.random.default_rng(0))
         self.requests, self.prompts, self.draws, self.finishes = [], {}, defaultdict(list), {}
 
     def _receive(self, report):
@@ -33,6 +43,7 @@ class Harness:
         for finish in report.finished:
             assert self.finishes.setdefault(finish.id, finish) is finish
         check_invariants(self.scheduler)
+        self.scheduler.guides.deliver()
 
     def add(self, prompt, **fields):
         self.requests.append(request := Request(len(self.requests), np.array(prompt, np.int32), **fields))
@@ -79,6 +90,7 @@ def add_random_request(harness, rng, longest):
         shape = (chosen,) if rng.random() < 0.5 else (len(prompt) - first, chosen)
         wants = Wants(top=int(rng.choice([0, 1, 5, STORED_TOP + 1])), chosen=chosen, **unusual)
         scoring = Scoring(first, wants, rng.integers(0, VOCAB, shape, np.int32) if chosen else None)
+    steering = rng.choice(["none", "none", "rules", "grammar"])
     harness.add(
         prompt,
         max_tokens=min(int(rng.choice([0, 1, 4, 20])), longest - len(prompt) + 1),
@@ -87,10 +99,13 @@ def add_random_request(harness, rng, longest):
         wants=Wants(top=int(rng.integers(3)), processed_top=int(rng.integers(-1, 2))),
         first_wants=Wants(top=4) if rng.random() < 0.3 else None,
         scoring=scoring,
+        rules=None if steering == "none" else pack_rules(len(prompt), (1.5, 0.5, 0.2), bad=[[0, 1], [POISON]]),
+        grammar=Grammar("", frozenset()) if steering == "grammar" else None,
     )
 
 
-def test_random_traffic_gives_exact_answers_and_leaks_nothing():
+def test_random_traffic_gives_exact_answers_and_leaks_nothing(monkeypatch):
+    monkeypatch.setattr("logitrt.runtime.steered._LONGEST_WAIT", 0)
     seen = Counter()
     for seed in range(120):
         rng = np.random.default_rng(seed)
@@ -106,9 +121,12 @@ def test_random_traffic_gives_exact_answers_and_leaks_nothing():
             for _ in range(rng.integers(4)):
                 harness.loop.advance()
         harness.drain()
+        seen["late"] += harness.scheduler.guides.late
         seen.update(finish.reason for finish in harness.finishes.values())
         seen.update({name: harness.stats[name] for name in ("preemptions", "cached_tokens")})
-    assert all(seen[name] > 50 for name in ("stop", "length", "cancelled", "error", "preemptions", "cached_tokens"))
+    assert all(
+        seen[name] > 50 for name in ("late", "stop", "length", "cancelled", "error", "preemptions", "cached_tokens")
+    )
 
 
 @pytest.mark.parametrize("budget", [7, 64])

@@ -4,6 +4,8 @@ A wrong, stale or missing slot anywhere changes the hash, so results can be comp
 """
 
 from collections import deque
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -27,6 +29,7 @@ class FakeExecutor:
         self.table = np.full((limits.max_batch_size, limits.max_seq_len), -1)
         self.pool = [None] * limits.kv_tokens  # each slot holds the whole prefix that its K/V were computed from
         self.last_tokens = np.full(limits.max_batch_size, -1, np.int32)
+        self.histories = np.full((limits.max_batch_size, limits.max_seq_len + 1), -1, np.int32)
         self.queue = deque()
         self.fail_next = False
         self.largest_backlog = 0
@@ -34,7 +37,7 @@ class FakeExecutor:
     def launch(self, step):
         assert 0 < len(step.batch.tokens) <= self.limits.max_num_tokens
         assert len(step.batch.counts) <= self.limits.max_batch_size
-        self.queue.append(step)
+        self.queue.append(step := step.settled())
         self.largest_backlog = max(self.largest_backlog, len(self.queue))
 
         def collect():
@@ -63,11 +66,44 @@ class FakeExecutor:
                 prefix[: length + 1] for length in range(position + 1)
             ]
         logits = np.array([logits_after(prefixes[source]) for source in step.head_rows["source"]], np.float32)
-        return answer_rows(logits.reshape(-1, VOCAB), step.head_rows, step.chosen_ids, self.last_tokens)
+        for row, tokens in step.histories:
+            self.histories[row, : len(tokens)] = tokens
+        steering = (step.rules, self.histories)
+        return answer_rows(logits.reshape(-1, VOCAB), step.head_rows, step.chosen_ids, self.last_tokens, *steering)
 
 
-def _answer(tokens, row, chosen=()):
-    return answer_rows(logits_after(tokens)[None], row, np.array(chosen, np.int32), np.zeros(1, np.int32))
+def mask_after(drawn):
+    return np.array([np.random.default_rng([7, *drawn]).integers(2**VOCAB) | 1], np.int32)
+
+
+class FakeGuides:
+    """A mask is a hash of the tokens drawn. It arrives at once, or when `deliver` gets round to it."""
+
+    def __init__(self, rng):
+        self.rng, self.pending, self.late = rng, [], 0
+
+    def start(self, grammar):
+        self.advance([guide := SimpleNamespace(drawn=None, error=None)], [None])
+        return guide
+
+    def advance(self, guides, tokens):
+        for guide, token in zip(guides, tokens, strict=True):
+            guide.drawn = [] if token is None else [*guide.drawn, token]
+            guide.job, guide.mask = Future(), None
+            self.pending.append(guide)
+        self.deliver()
+        self.late += len(self.pending)
+
+    def deliver(self):
+        for guide in [guide for guide in self.pending if self.rng.random() < 0.5]:
+            self.pending = [other for other in self.pending if other is not guide]
+            guide.mask = mask_after(guide.drawn)
+            guide.job.set_result(None)
+
+
+def _answer(tokens, row, chosen=(), rules=None):
+    steering = (rules, np.array([[*tokens, 0]]))
+    return answer_rows(logits_after(tokens)[None], row, np.array(chosen, np.int32), np.zeros(1, np.int32), *steering)
 
 
 def expected_draws(request):
@@ -75,7 +111,11 @@ def expected_draws(request):
     while len(records) < request.max_tokens and not (records and tokens[-1] in request.stop_ids):
         row = head_row((not records and request.first_wants) or request.wants, request.draw, row=0)
         row["position"] = len(tokens) - 1
-        record = _answer(tokens, row)
+        rules = request.rules
+        if request.grammar:
+            rules, row["masked"] = np.append(rules, mask_after(tokens[len(request.prompt) :])), 1
+        row["rules"] = 0 if rules is None else len(rules)
+        record = _answer(tokens, row, rules=rules)
         tokens.append(int(record[TOKEN]))
         records.append(record.tobytes())
     return records

@@ -156,6 +156,9 @@ class HostDevice:
 
         return wait
 
+    def await_others(self):
+        self.mark()()
+
     def close(self):
         self._queue.clear()
         while self._on_close:

@@ -12,7 +12,7 @@ def strict(text):
     return json.loads(text, parse_constant=pytest.fail)
 
 
-def post(server, path, status=200, **body):
+def post(server, path, /, status=200, **body):
     response = server.http.post(path, json=body)
     assert response.status_code == status, response.text
     return strict(response.content.decode())

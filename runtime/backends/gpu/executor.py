@@ -7,17 +7,19 @@ from functools import partial
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.plans import DEFAULT_MAX_NUM_TOKENS, HEAD_TILE_ROWS
 from logitrt.build.stages import body_stages, stage_tensors, stored_name
+from logitrt.build.update import Update
 from logitrt.plugins.arrays import DTYPES, Array
 from logitrt.plugins.attention import AttentionShape
 from logitrt.plugins.attention_kernel import AttentionKernel
 from logitrt.plugins.attention_plan import AttentionPlanner
 from logitrt.plugins.batch import HEADER_WORDS, pack_step
 from logitrt.plugins.device import SCALAR_CODES, Device
+from logitrt.plugins.sampling import SamplerMemory
 from logitrt.runtime.backends.gpu.dense import DenseStages
 from logitrt.runtime.backends.gpu.graphs import Buckets, Graphed
 from logitrt.runtime.backends.gpu.head import GpuHead
 from logitrt.runtime.backends.gpu.staging import Staging
-from logitrt.runtime.backends.gpu.weights import upload_weights
+from logitrt.runtime.backends.gpu.weights import DeviceWeights
 from logitrt.runtime.executor import Step
 from logitrt.runtime.options import EngineOptions
 
@@ -47,7 +49,8 @@ class GpuExecutor:
         slot_bytes = self._attention[shape].slot_bytes
         self._planner = AttentionPlanner(shape, device.multiprocessors, (wished.max_batch_size, wished.max_seq_len))
         self._stages = open_stages(dtype, max_tokens)
-        self._weights = upload_weights(device, engine, dtype)
+        self._store = DeviceWeights(device, engine, dtype)
+        self._weights = self._store.addresses
         self._edit_table = device.kernel("rows.cu", "edit_table", scalar)
         self._embed = device.kernel("rows.cu", "embed", scalar)
         self._buffers = {
@@ -60,9 +63,11 @@ class GpuExecutor:
         self._step = device.allocate(4 * step_words)
 
         weight, hidden = self._weights[spec.head_weight], self._buffers["hidden"]
-        self.head = GpuHead(device, spec, dtype, weight, hidden, self._last_tokens, options.use_cuda_graph)
+        width = wished.max_seq_len + 1
+        memory = SamplerMemory(self._last_tokens, device.allocate(4 * wished.max_batch_size * width), width)
+        self.head = GpuHead(device, spec, dtype, weight, hidden, memory, options.use_cuda_graph)
         self.head.choose(self._stages.heads)
-        self._stagings = [Staging(device, step_words + self.head.capacity) for _ in range(self.depth)]
+        self._stagings = [Staging(device, max(step_words, width) + self.head.capacity) for _ in range(self.depth)]
         self._buckets = Buckets(max_tokens)
         self.step_sizes = sorted({*self._buckets.sizes, min(HEAD_TILE_ROWS, max_tokens)})
         self._body = Graphed(device, self._enqueue_body, options.use_cuda_graph)
@@ -114,8 +119,16 @@ class GpuExecutor:
         plan = self._planner(batch)
         staging.upload(self._step, pack_step(batch.tokens, edits, plan.shared_tiles, plan.tiles, plan.merges))
         self._body(self._buckets.fit(len(batch.tokens)))
-        self.head.enqueue(step.head_rows, step.chosen_ids, staging)
+        self.head.enqueue(step.settled(), staging)
         return staging.end()
+
+    def update_weights(self, update: Update) -> None:
+        """In place, so every plan and captured graph stays good."""
+        self._device.activate()
+        try:
+            self._store.write(update)
+        except (ValueError, OSError) as error:
+            raise RuntimeError(f"new weights could not be read to their end, and the old are gone: {error}") from error
 
     def close(self) -> None:
         self._device.close()

@@ -7,7 +7,7 @@ import numpy as np
 
 from logitrt.build.plans import HEAD_TILE_ROWS
 from logitrt.build.spec import ModelSpec
-from logitrt.plugins.arrays import DTYPES, Array
+from logitrt.plugins.arrays import DTYPES
 from logitrt.plugins.device import SCALAR_CODES, Device, read, write
 from logitrt.plugins.head import answer_rows
 from logitrt.plugins.logprobs import (
@@ -19,20 +19,21 @@ from logitrt.plugins.logprobs import (
     shape_logits,
 )
 from logitrt.plugins.records import HEAD_ROW, Wants, head_row, record_bounds, record_dtype
-from logitrt.plugins.sampling import SamplingKernel
+from logitrt.plugins.sampling import SamplerMemory, SamplingKernel
 from logitrt.runtime.backends.gpu.dense import HeadOption
 from logitrt.runtime.backends.gpu.graphs import Buckets, Graphed
 from logitrt.runtime.backends.gpu.staging import Staging
+from logitrt.runtime.executor import Step
 
 logger = logging.getLogger("logitrt")
 _CHECKED_IDS = 512
 
 
 class GpuHead:
-    """Reads the body's `hidden` states, and leaves drawn tokens in `last_tokens` for the next step."""
+    """Reads the body's `hidden` states, and leaves drawn tokens in `memory` for the next step."""
 
     def __init__(
-        self, device: Device, spec: ModelSpec, dtype: str, weight: int, hidden: int, last_tokens: int, graphs: bool
+        self, device: Device, spec: ModelSpec, dtype: str, weight: int, hidden: int, memory: SamplerMemory, graphs: bool
     ) -> None:
         self._device, self._spec, self._dtype, self._hidden = device, spec, dtype, hidden
         self._buckets = Buckets(HEAD_TILE_ROWS)
@@ -44,6 +45,7 @@ class GpuHead:
             records=device.allocate(4 * self.capacity),
             normalisers=device.allocate(4 * HEAD_TILE_ROWS * NORMALISER_WORDS),
         )
+        self._memory, self._rules = memory, device.allocate(4 * self.capacity)
         gathered = device.allocate(HEAD_TILE_ROWS * spec.embedding_size * DTYPES[dtype].itemsize)
         self._addresses = asdict(tile) | {"hidden": gathered, "head.weight": weight}
         self._gather = device.kernel("rows.cu", "gather", {"SCALAR": SCALAR_CODES[dtype]})
@@ -51,7 +53,7 @@ class GpuHead:
         self._logprobs = LogprobKernel(device, spec.vocab_size)
         sampler = SamplingKernel(device, spec.vocab_size, HEAD_TILE_ROWS)
         self._score = Graphed(device, self._enqueue_scoring, graphs)
-        self._sample = Graphed(device, lambda bucket: sampler(bucket, tile, last_tokens), graphs)
+        self._sample = Graphed(device, lambda bucket: sampler(bucket, tile, self._rules, memory), graphs)
 
     def _enqueue_product(self, bucket: int) -> None:
         self._gather(
@@ -67,11 +69,17 @@ class GpuHead:
         if not self.option.has_logprobs:
             self._logprobs(bucket, self._tile)
 
-    def enqueue(self, rows: Array, chosen_ids: Array, staging: Staging) -> None:
+    def enqueue(self, step: Step, staging: Staging) -> None:
+        for row, tokens in step.histories:
+            staging.upload(self._memory.histories + 4 * row * self._memory.history_width, tokens)
+        rows, chosen_ids = step.head_rows, step.chosen_ids
         bounds, start = record_bounds(rows, self._spec.vocab_size), 0
+        rule_bounds = np.append(rows["rules_at"], len(step.rules))
         while start < len(rows):
-            fitting = int(np.searchsorted(bounds, bounds[start] + self.capacity, "right")) - 1
-            stop = min(start + HEAD_TILE_ROWS, fitting)
+            fitting = (
+                int(np.searchsorted(each, each[start] + self.capacity, "right")) for each in (bounds, rule_bounds)
+            )
+            stop = min(start + HEAD_TILE_ROWS, min(fitting) - 1)
             bucket = self._buckets.fit(stop - start)
             tile = np.zeros(bucket, HEAD_ROW)
             tile["record"] = -1
@@ -84,6 +92,9 @@ class GpuHead:
                 staging.upload(
                     self._tile.chosen_ids, chosen_ids[first : choosing["chosen_at"][-1] + choosing["chosen"][-1]]
                 )
+            if len(rules := step.rules[rule_bounds[start] : rule_bounds[stop]]):
+                live["rules_at"] -= rule_bounds[start]
+                staging.upload(self._rules, rules)
             staging.upload(self._tile.head_rows, tile.view(np.int32))
             self._score(bucket)
             if live["row"].max() >= 0:

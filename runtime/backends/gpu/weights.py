@@ -1,32 +1,62 @@
-"""Puts an engine's weights on the device."""
+"""An engine's weights on the device."""
 
 import math
 
 import numpy as np
 
+from logitrt.build.dlpack import BorrowedTensor
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.stages import weight_dtype
-from logitrt.build.tensor_file import in_pieces
+from logitrt.build.tensor_file import Piece, in_batches, read_pieces
+from logitrt.build.update import Update, all_of
 from logitrt.plugins.arrays import STORED_DTYPES, round_up
-from logitrt.plugins.device import Device, write
+from logitrt.plugins.device import SCALAR_CODES, Device, write
 from logitrt.plugins.logprobs import padded_vocab
 
 _ALIGNMENT = 256  # what TensorRT asks of a tensor's address
 
 
-def upload_weights(device: Device, engine: EngineFolder, dtype: str) -> dict[str, int]:
-    """Each weight's address. They share one allocation, since the driver rounds every large one up to 2 MiB."""
-    spec = engine.spec
-    shapes = spec.weight_shapes | {spec.head_weight: (padded_vocab(spec.vocab_size), spec.embedding_size)}
-    offsets, size = {}, 0
-    for name, shape in shapes.items():
-        offsets[name] = size
-        size += round_up(math.prod(shape) * STORED_DTYPES[weight_dtype(name, dtype)].itemsize, _ALIGNMENT)
-    base = device.allocate(size)
-    for name, offset in offsets.items():
-        for piece in in_pieces(engine.weights[name].map()):
-            with np.errstate(over="ignore"):  # an overflow shows as an infinite logit, and is reported there
-                converted = piece.astype(STORED_DTYPES[weight_dtype(name, dtype)], copy=False)
-            write(device, base + offset, converted)
-            offset += converted.nbytes
-    return {name: base + offset for name, offset in offsets.items()}
+class DeviceWeights:
+    """They share one allocation, since the driver rounds every large one up to 2 MiB."""
+
+    def __init__(self, device: Device, engine: EngineFolder, dtype: str) -> None:
+        self._device, self._dtype, spec = device, dtype, engine.spec
+        self._shapes = spec.weight_shapes | {spec.head_weight: (padded_vocab(spec.vocab_size), spec.embedding_size)}
+        offsets, size = {}, 0
+        for name, shape in self._shapes.items():
+            offsets[name] = size
+            size += round_up(math.prod(shape) * STORED_DTYPES[weight_dtype(name, dtype)].itemsize, _ALIGNMENT)
+        base = device.allocate(size)
+        self.addresses = {name: base + offset for name, offset in offsets.items()}
+        self.write(all_of(engine.weights))
+
+    def write(self, update: Update) -> None:
+        self._device.await_others()  # whoever lends us an array may still be computing it
+        for name, pieces in update.items():
+            dtype, width = weight_dtype(name, self._dtype), math.prod(self._shapes[name][1:])
+            row_bytes, from_host = width * STORED_DTYPES[dtype].itemsize, []
+            for piece in pieces:
+                if isinstance(piece.source, BorrowedTensor) and piece.source.is_packed_on_our_gpu:
+                    self._convert(
+                        piece, piece.source.address, self.addresses[name] + piece.at * row_bytes, width, dtype
+                    )
+                else:
+                    from_host.append(piece)
+            for piece, rows in read_pieces(from_host):
+                address = self.addresses[name] + piece.at * row_bytes
+                for batch in in_batches(rows):
+                    with np.errstate(over="ignore"):  # an overflow shows as an infinite logit, and is reported there
+                        write(self._device, address, batch.astype(STORED_DTYPES[dtype], copy=False))
+                    address += len(batch) * row_bytes
+        self._device.mark()()
+
+    def _convert(self, piece: Piece, origin: int, target: int, width: int, dtype: str) -> None:
+        source = piece.source
+        kernel = self._device.kernel(
+            "convert.cu", "convert", {"SCALAR": SCALAR_CODES[dtype], "SOURCE": SCALAR_CODES[source.dtype.name]}
+        )
+        strides = (1, source.shape[-1]) if piece.transposed else (width, 1)
+        start, rows = origin + piece.rows.start * strides[0] * source.dtype.itemsize, len(piece.rows)
+        kernel(
+            min(rows, 16 * self._device.multiprocessors), 256, start, *strides, rows, width, int(piece.plus_one), target
+        )

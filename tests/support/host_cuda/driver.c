@@ -32,6 +32,7 @@ int cuDevicePrimaryCtxRelease(int device) { return drop(0); }
 int cuCtxSetCurrent(Handle context) { return !context; }
 int cuStreamCreate(Handle* stream, unsigned flags) { return make(stream); }
 int cuStreamDestroy(Handle stream) { return drop(stream); }
+int cuCtxSynchronize(void) { return 0; }
 int cuStreamSynchronize(Handle stream) { return 0; }
 int cuMemGetInfo(size_t* free, size_t* total) { return *free = 1ul << 33, *total = 1ul << 34, 0; }
 int cuMemAlloc(void** address, size_t size) { return size >> 34 ? 2 : (*address = malloc(size), ++held, 0); }
