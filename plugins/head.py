@@ -1,5 +1,7 @@
 """A tile of logits through the NumPy logprob and sampling plugins, in the order that the kernels take."""
 
+import math
+
 import numpy as np
 
 from logitrt.plugins.arrays import Array
@@ -33,15 +35,17 @@ def answer_rows(
         logprobs = write_record(record, logits[index], target, top, ids, full, temperature)
         if row < 0:
             continue
-        source, floats = logits[index], record.view(np.float32)
-        if words and not np.isnan(floats[LOGPROB]):
+        source, best, floats = logits[index], int(record[TOKEN]), record.view(np.float32)
+        if words and not math.isnan(floats[LOGPROB]):
             source = steer(source, rules[rules_at : rules_at + words], masked, histories[row, : position + 1])
-            if not np.isfinite(source.max()):
+            if not math.isfinite(source[best := int(source.argmax())]):
                 floats[LOGPROB], record[RANK] = np.nan, NO_TOKEN
-        if (words or draw_temperature > 0 or processed_top >= 0) and not np.isnan(floats[LOGPROB]):
+        if (words or draw_temperature > 0 or processed_top >= 0) and not math.isnan(floats[LOGPROB]):
             draw = Draw(draw_temperature, top_k, top_p, stream, min_p)
-            token, processed = draw_token(source, draw, position, keep=processed_top >= 0)
-            score_token(record, logprobs, token)
+            total = math.exp(-floats[LOGPROB]) if not words and temperature == draw_temperature else None
+            token, processed = draw_token(source, best, draw, position, processed_top >= 0, total)
+            if token != record[TOKEN]:
+                score_token(record, logprobs, token)
             if processed is not None:
                 write_record(record[-START_WORDS - 2 * processed_top :], processed, token, processed_top)
         if words:

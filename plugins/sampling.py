@@ -4,6 +4,7 @@ A draw is the largest of logit plus Gumbel noise, and the noise is a hash of (st
 no state and no sort, and a rounding difference in the logits changes the token only when two are all but tied.
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,58 +26,71 @@ def random_stream(seed: int, sample_index: int) -> int:
 
 
 def _mix(x: Array) -> Array:
-    """The finaliser of SplitMix64."""
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
+    """The finaliser of SplitMix64, in place."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= x >> shift
+        x *= factor
+    x ^= x >> 31
+    return x
 
 
 def _gumbel(stream: int, position: int, ids: Array) -> Array:
     position_key = _mix(np.array([(stream + position * _GOLDEN) % 2**64], np.uint64))
-    bits = (_mix(position_key + ids.astype(np.uint64) * np.uint64(_GOLDEN)) >> np.uint64(32)).astype(np.uint32)
+    bits = (_mix(position_key + ids.astype(np.uint64) * _GOLDEN) >> 32).astype(np.uint32)
     uniform = (bits.astype(np.float32) + np.float32(0.5)) * np.float32(2**-32)
     return -np.log(-np.log1p(-np.minimum(uniform, np.float32(1 - 2**-24))))
 
 
-def _nucleus_edge(depths: Array, top_p: float) -> float:
-    """The least depth such that the tokens down to it hold `top_p` of the mass. Only one bin of them is sorted."""
-    weights = np.exp(-depths)
-    goal = top_p * (total := float(weights.sum()))
-    # Tokens this light weigh less than 1 - top_p all together, so they are out.
-    heavy = np.flatnonzero(weights >= (1 - top_p) * total / (2 * len(depths)))
-    depths, weights = depths[heavy], weights[heavy]
+def _nucleus(all_depths: Array, top_p: float, total: float | None) -> Array:
+    """The indices of the fewest likeliest tokens that hold `top_p` of the mass. Only one bin of them is sorted."""
+    goal = top_p * (total := total or float(np.exp(-all_depths).sum()))
+    # Tokens deeper than this weigh less than 1 - top_p all together, so they are out.
+    floor = math.log(2 * len(all_depths) / ((1 - top_p) * total))
+    for cut in (floor - 6, floor - 3.5, floor):  # the edge is seldom near it, and deep tokens are many
+        depths = all_depths.take(near := (all_depths <= max(cut, 0)).nonzero()[0])
+        if (weights := np.exp(-depths)).sum() > goal:
+            break
     bins = (depths * _BINS_PER_NAT).astype(np.intp)
-    mass = np.cumsum(np.bincount(bins, weights))
-    last = min(int(np.searchsorted(mass, goal)), len(mass) - 1)
+    mass = np.bincount(bins, weights).cumsum()
+    last = min(int(mass.searchsorted(goal)), len(mass) - 1)
     edge = np.sort(depths[bins == last])
-    mass = np.cumsum(np.exp(-edge), dtype=np.float64) + (mass[last - 1] if last else 0)
-    return float(edge[min(int(np.searchsorted(mass, goal)), len(edge) - 1)])
+    mass = np.exp(-edge).cumsum(dtype=np.float64) + (mass[last - 1] if last else 0)
+    return near.compress(depths <= edge[min(int(mass.searchsorted(goal)), len(edge) - 1)])
 
 
-def _deepest(depths: Array, draw: Draw) -> float:
-    """How far below the best a token may be, in nats. Tokens tied with the last one kept are kept too."""
-    deepest = np.inf
+def _kept(depths: Array, draw: Draw, total: float | None, deepest: float) -> Array:
+    """The ids that may be drawn, given how far below the best each is, in nats. Ties with the last are kept too."""
+    deepest = min(deepest, -math.log(draw.min_p)) if draw.min_p else deepest
     if 0 < draw.top_k < len(depths):
-        deepest = np.partition(depths, draw.top_k - 1)[draw.top_k - 1]
-        depths = depths[depths <= deepest]
-    if draw.top_p < 1:
-        deepest = _nucleus_edge(depths, draw.top_p)
-    return float(min(deepest, -np.log(draw.min_p)))
+        ids = np.flatnonzero(depths <= np.partition(depths, draw.top_k - 1)[draw.top_k - 1])
+        ids = ids[_nucleus(depths[ids], draw.top_p, None)] if draw.top_p < 1 else ids
+    elif draw.top_p < 1:
+        ids = _nucleus(depths, draw.top_p, total)
+    else:
+        return np.flatnonzero(depths <= deepest)
+    return ids[depths[ids] <= deepest] if draw.min_p else ids
 
 
 @np.errstate(all="ignore")
-def draw_token(logits: Array, draw: Draw, position: int, keep: bool) -> tuple[int, Array | None]:
-    """The token, and if asked to `keep` them, the logits of the distribution that it was drawn from."""
-    best = int(logits.argmax())
-    if draw.temperature == 0:
-        return best, np.where(np.arange(len(logits)) == best, np.float32(0), np.float32(-np.inf)) if keep else None
-    depths = logits[best] - logits
-    if draw.temperature != 1:
-        depths /= np.float32(draw.temperature)
-    deepest = _deepest(depths, draw)
-    ids = np.flatnonzero(depths <= min(deepest, _NOISE_SPAN))
-    token = int(ids[(_gumbel(draw.stream, position, ids) - depths[ids]).argmax()])
-    return token, np.where(depths <= deepest, -depths, np.float32(-np.inf)) if keep else None
+def draw_token(
+    logits: Array, best: int, draw: Draw, position: int, keep: bool, total: float | None = None
+) -> tuple[int, Array | None]:
+    """The token, and if asked to `keep` them, the logits of the distribution that it was drawn from.
+
+    `total`, if known, is one over the probability of the `best` token at the draw's temperature.
+    """
+    token, ids, processed = best, np.array([best]), None
+    kept = np.zeros(1, np.float32)
+    if draw.temperature:
+        depths = logits[best] - logits
+        if draw.temperature != 1:
+            depths /= np.float32(draw.temperature)
+        kept = depths.take(ids := _kept(depths, draw, total, math.inf if keep else _NOISE_SPAN))
+        token = int(ids[(_gumbel(draw.stream, position, ids) - kept).argmax()])
+    if keep:
+        processed = np.full_like(logits, -np.inf)
+        processed[ids] = -kept
+    return token, processed
 
 
 class SamplerMemory(NamedTuple):

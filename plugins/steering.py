@@ -5,6 +5,7 @@ a history that the sampler itself extends, so the host can stay a step ahead.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from logitrt.plugins.arrays import Array
 
 MAX_BAD_TOKENS = 16384  # so that any one row's rules fit a tile
 _PENALTIES, _HEADER_WORDS = 3, 8
+_BANS_BY_BYTE = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.float32(0), np.float32(-np.inf))
 
 
 def pack_rules(
@@ -40,7 +42,8 @@ def steer(logits: Array, rules: Array, masked: bool, history: Array) -> Array:
     """A changed copy of `logits`. `history` is the prompt, and what has been drawn after it."""
     repetition, presence, frequency = rules[:_PENALTIES].view(np.float32)
     prompt_length, min_length, biases, stops, runs = rules[_PENALTIES:_HEADER_WORDS].tolist()
-    ids, bias, stop_ids, bounds, rest = np.split(rules[_HEADER_WORDS:], np.cumsum([biases, biases, stops, runs + 1]))
+    starts = list(accumulate([_HEADER_WORDS, biases, biases, stops, runs + 1]))
+    ids, bias, stop_ids, bounds, rest = (rules[start:stop] for start, stop in pairwise([*starts, None]))
     steered = logits.copy()
     steered[ids] += bias.view(np.float32)
     if repetition != 1:
@@ -56,6 +59,6 @@ def steer(logits: Array, rules: Array, masked: bool, history: Array) -> Array:
         if history[-len(before) :].tolist() == before:
             steered[last] = -np.inf
     if masked:
-        allowed = np.unpackbits(rules[-mask_words(len(logits)) :].view(np.uint8), count=len(logits), bitorder="little")
-        steered = np.where(allowed.view(bool), steered, np.float32(-np.inf))
+        bans = _BANS_BY_BYTE.take(rules[-mask_words(len(logits)) :].view(np.uint8), axis=0)
+        steered += bans.ravel()[: len(logits)]
     return steered
