@@ -9,6 +9,12 @@ from logitrt.build.manifest import WEIGHTS, Manifest
 from logitrt.plugins.disk_cache import digest
 
 
+def model_fingerprint(manifest: Manifest, tokenizer: Tokenizer | None) -> str:
+    """Equal for a checkpoint and any engine built from it, wherever they lie."""
+    changed = {f.name: value for f in fields(manifest.spec) if (value := getattr(manifest.spec, f.name)) != f.default}
+    return digest(changed, manifest.files[WEIGHTS], tokenizer and tokenizer.fingerprint)
+
+
 @dataclass(frozen=True)
 class Model:
     manifest: Manifest
@@ -31,10 +37,7 @@ class Model:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for a checkpoint and any engine built from it, wherever they lie."""
-        spec = self.manifest.spec
-        changed = {f.name: value for f in fields(spec) if (value := getattr(spec, f.name)) != f.default}
-        return digest(changed, self.manifest.files[WEIGHTS], self.tokenizer and self.tokenizer.fingerprint)
+        return model_fingerprint(self.manifest, self.tokenizer)
 
     def opening_id(self, name: str) -> int:
         """What stands before a text whose every token is to be scored: BOS, else EOS."""

@@ -49,3 +49,17 @@ def load(
 ) -> tuple[EngineFolder, Model]:
     engine = open_model(model, revision)
     return engine, Model(engine.manifest, open_tokenizer(engine, tokenizer), connect(engine))
+
+
+def llm_arguments(
+    kv_cache_tokens: int | None = None,
+    free_gpu_memory_fraction: float | None = None,
+    block_reuse: bool = True,
+    cuda_graph: bool = True,
+    **same: Any,
+) -> dict[str, Any]:
+    """From the commands' engine flags to the keywords of `LLM`."""
+    cache = KvCacheConfig(
+        enable_block_reuse=block_reuse, free_gpu_memory_fraction=free_gpu_memory_fraction, max_tokens=kv_cache_tokens
+    )
+    return {"kv_cache_config": cache, "use_cuda_graph": cuda_graph, **same}

@@ -15,7 +15,7 @@ from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.hub import locate
 from logitrt.build.manifest import FORMAT_VERSION, WEIGHTS, Manifest, file_entry, is_engine_folder
 from logitrt.build.plans import DEFAULT_MAX_NUM_TOKENS, TensorRtError, import_tensorrt, plan_recipes
-from logitrt.build.publish import check_replaceable, lock_for, publishing
+from logitrt.build.publish import check_replaceable, lock_for, publishing, writing
 from logitrt.build.tensor_file import common_dtype, encode_tensors, read_pieces
 from logitrt.build.tokenizer_files import load_tokenizer, tokenizer_inputs
 from logitrt.plugins import disk_cache
@@ -60,7 +60,7 @@ def build_engine(
     target = Path(output).expanduser()
     check_replaceable(target)
     source = locate(model, revision)
-    with lock_for(target), publishing(target) as draft:
+    with lock_for(target), writing(target, "nothing there has changed"), publishing(target) as draft:
         manifest = _copy(source, draft, tokenizer) if is_engine_folder(source) else _convert(source, draft, progress)
         if tokenizer is not None:
             manifest = _with_tokenizer(manifest, tokenizer, draft)

@@ -1,5 +1,6 @@
 """Makes a folder appear whole or not at all."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from logitrt.build.plans import HEAD_WITH_PLUGIN
 from logitrt.build.stages import Stage
 from logitrt.build.tokenizer_files import tokenizer_inputs
 from logitrt.plugins import disk_cache
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def lock_for(target: Path) -> FileLock:
@@ -41,6 +44,21 @@ def check_replaceable(target: Path) -> None:
         ours = {target / MANIFEST, target / WEIGHTS, *plans, *tokenizer_inputs(target)}
     if other := sorted(set(target.iterdir()) - ours):
         raise ValueError(f"{target} already holds {other[0].name}, which is no part of an engine; name another folder")
+
+
+@contextmanager
+def writing(target: Path, outcome: str) -> Iterator[None]:
+    """A failed write names no file. This says which, and what has become of the user's data."""
+    try:
+        yield
+    except Exception as error:  # the tokenizers and Arrow libraries wrap the system's error in their own
+        code = next(
+            (code for code in _NO_ROOM if getattr(error, "errno", None) == code or os.strerror(code) in str(error)),
+            None,
+        )
+        if code is None or isinstance(error, ValueError):
+            raise
+        raise OSError(code, f"there is no room to write {target} ({os.strerror(code)}); {outcome}") from None
 
 
 @contextmanager

@@ -23,6 +23,32 @@ def _hash_start(path: Path, size: int) -> xxhash.xxh3_128:
         return hash_stream(file, size)
 
 
+def _refusal(output: Path, reason: str) -> ValueError:
+    return ValueError(f"cannot resume {output}: {reason}; name another output, or add --overwrite")
+
+
+def read_note(path: Path, output: Path, identity: Mapping[str, str]) -> dict[str, Any]:
+    note = read_json(path)
+    if note.get("format_version") != FORMAT_VERSION:
+        raise _refusal(output, f"{path.name} is damaged, or from a newer logitrt")
+    for what, value in identity.items():
+        if note["identity"].get(what) != value:
+            raise _refusal(output, f"it was started with another {what}")
+    return note
+
+
+def save_whole(path: Path, data: bytes) -> None:
+    with (draft := path.with_name(f"{path.name}.new")).open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def save_note(path: Path, note: Mapping[str, Any]) -> None:
+    save_whole(path, json.dumps({"format_version": FORMAT_VERSION, **note}).encode())
+
+
 class Journal:
     """`files` are appended to, by role. `identity` names what must not change between one run and the next."""
 
@@ -35,7 +61,7 @@ class Journal:
         self.finished = False
         if not overwrite:
             if self._path.exists() and (output.exists() or files["rows"].exists()):
-                self._resume(read_json(self._path))
+                self._resume(read_note(self._path, output, identity))
                 return
             for path in (output, *files.values()):
                 if path.exists() and path.stat().st_size:
@@ -47,14 +73,6 @@ class Journal:
             path.write_bytes(b"")
 
     def _resume(self, note: dict[str, Any]) -> None:
-        def refuse(reason: str) -> ValueError:
-            return ValueError(f"cannot resume {self._output}: {reason}; name another output, or add --overwrite")
-
-        if note.get("format_version") != FORMAT_VERSION:
-            raise refuse(f"{self._path.name} is damaged, or from a newer logitrt")
-        for what, value in self._identity.items():
-            if note["identity"].get(what) != value:
-                raise refuse(f"it was started with another {what}")
         self.rows, self.errors, self.finished = note["rows"], note["errors"], note["finished"]
         if self.finished:
             self._files["rows"] = self._output
@@ -64,7 +82,7 @@ class Journal:
                 path.touch()
             hasher = _hash_start(path, size) if path.exists() else None
             if hasher is None or hasher.hexdigest() != digest or (self.finished and path.stat().st_size != size):
-                raise refuse(f"{path} has changed since")
+                raise _refusal(self._output, f"{path} has changed since")
             self._hashers[role], self._sizes[role] = hasher, size
         for role, path in self._files.items():
             os.truncate(path, self._sizes[role])  # what a kill left half written
@@ -97,9 +115,4 @@ class Journal:
     def _save(self) -> None:
         files = {role: [self._sizes[role], hasher.hexdigest()] for role, hasher in self._hashers.items()}
         counts = {"rows": self.rows, "errors": self.errors, "finished": self.finished}
-        draft = beside(self._output, "progress.new")
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump({"format_version": FORMAT_VERSION, "identity": self._identity, "files": files, **counts}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._path)
+        save_note(self._path, {"identity": self._identity, "files": files, **counts})

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from logitrt.api.bulk.encoders import cell_text, kept_names
+from logitrt.api.bulk.journal import beside
 from logitrt.api.bulk.results import Settings
 from logitrt.api.bulk.source import PARQUET_BATCH_ROWS, Source, import_pyarrow
 from logitrt.api.json_text import utf8
 
 
-def _result_types(pa: Any, settings: Settings) -> dict[str, Any]:
+def result_types(pa: Any, settings: Settings) -> dict[str, Any]:
     ids, floats, texts = pa.list_(pa.int32()), pa.list_(pa.float32()), pa.list_(pa.string())
     types = dict.fromkeys(("sum", "mean", "perplexity"), pa.float64())
     types |= {"num_tokens": pa.int64(), "is_greedy": pa.bool_(), "index": pa.int64(), "probs": pa.list_(pa.float64())}
@@ -27,7 +28,7 @@ def _columns(source: Source, names: list[str]) -> Iterator[list[list[Any]]]:
         yield [[row.values.get(name) for row in batch] for name in names]
 
 
-def _array(pa: Any, values: list[Any], kind: Any) -> Any:
+def to_array(pa: Any, values: list[Any], kind: Any) -> Any:
     """With no `kind`, as text."""
     if kind is None:
         return pa.array([None if value is None else utf8(cell_text(value)).decode() for value in values], pa.string())
@@ -58,19 +59,21 @@ def _input_types(pa: Any, source: Source, names: list[str]) -> list[Any]:
     return kinds
 
 
-def write_parquet(target: Path, source: Source, names: list[str], results: Path, settings: Settings) -> None:
-    pa = import_pyarrow()
-    added, result_types = settings.added_fields(names), _result_types(pa, settings)
+def write_parquet(target: Path, source: Source, names: list[str], results: Iterator[bytes], settings: Settings) -> None:
+    """`results` has a line of JSON for each row. The file appears whole or not at all."""
+    pa, draft = import_pyarrow(), beside(target, "partial")
+    added, types = settings.added_fields(names), result_types(pa, settings)
     if source.kind == "parquet":
         kinds = source.parquet().schema_arrow.types
         batches = (batch.columns for batch in source.parquet().iter_batches(PARQUET_BATCH_ROWS))
     else:
         kinds = _input_types(pa, source, names)
-        batches = ([_array(pa, *pair) for pair in zip(each, kinds, strict=True)] for each in _columns(source, names))
-    all_kinds = [pa.string() if kind is None else kind for kind in (*kinds, *map(result_types.get, added))]
+        batches = ([to_array(pa, *pair) for pair in zip(each, kinds, strict=True)] for each in _columns(source, names))
+    all_kinds = [pa.string() if kind is None else kind for kind in (*kinds, *map(types.get, added))]
     schema = pa.schema(zip([*kept_names(names, added), *added], all_kinds, strict=True))
-    with results.open("rb") as lines, pa.parquet.ParquetWriter(target, schema) as writer:
+    with pa.parquet.ParquetWriter(draft, schema) as writer:
         for arrays in batches:
-            own = [json.loads(line) for line in itertools.islice(lines, len(arrays[0]))]
-            arrays += [_array(pa, [row.get(name) for row in own], result_types.get(name)) for name in added]
+            own = [json.loads(line) for line in itertools.islice(results, len(arrays[0]))]
+            arrays += [to_array(pa, [row.get(name) for row in own], types.get(name)) for name in added]
             writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
+    draft.replace(target)

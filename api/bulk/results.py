@@ -120,6 +120,10 @@ def _take(rows: Iterator[Row], most: int) -> list[Row]:
     return taken
 
 
+def score_together(model: Model, settings: Settings, rows: list[Row]) -> list[Scored]:
+    return _Window(model, settings, rows).finish()
+
+
 def score_rows(model: Model, settings: Settings, rows: Iterator[Row]) -> Iterator[list[Scored]]:
     """In input order. The next window is queued before this one is awaited, so the engine never waits for the file."""
     most, running, started = _FIRST_ROWS, None, time.monotonic()

@@ -46,6 +46,11 @@ class Columns:
             )
         return found[0] if found else None
 
+    def among(self, names: Iterable[str]) -> list[str]:
+        """Those that could be one of ours."""
+        ours = {folded(self.name(role)) for role in ("text", "context", "choices")}
+        return [name for name in names if folded(name) in ours]
+
     def recognised(self, names: Iterable[str]) -> int:
         """How many of our columns these names hold; 0 if there is nothing to score among them."""
         present = {folded(name) for name in names}

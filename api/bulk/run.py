@@ -1,15 +1,15 @@
-"""One run of `logitrt score`, from its files to its count of bad rows."""
+"""One file through `logitrt score`, from its name to its count of bad rows."""
 
 import itertools
 import logging
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from filelock import Timeout
 from tqdm import tqdm
@@ -22,11 +22,12 @@ from logitrt.api.bulk.source import Source, import_pyarrow
 from logitrt.api.json_text import json_text, utf8
 from logitrt.api.model import Model
 from logitrt.api.scoring.picture import PAGE_START
-from logitrt.build.publish import lock_for
+from logitrt.build.publish import lock_for, writing
 from logitrt.plugins.disk_cache import hash_stream
 
 logger = logging.getLogger("logitrt")
 OUTPUT_FORMATS = ("jsonl", "csv", "parquet")
+RESUMING = "what is scored so far is kept, and the same command goes on from there"
 _UNWRITTEN_SUFFIXES = (".tsv", ".xlsx", ".xls", ".gz", ".html")
 
 
@@ -85,10 +86,10 @@ def _open_input(files: Files, read_once: bool, stack: ExitStack) -> BinaryIO:
     return copy
 
 
-def _fingerprint(stream: BinaryIO) -> str:
-    fingerprint = hash_stream(stream).hexdigest()
+def fingerprint(stream: BinaryIO) -> str:
+    digest = hash_stream(stream).hexdigest()
     stream.seek(0)
-    return fingerprint
+    return digest
 
 
 def _encode(window: list[Scored], kind: str, names: list[str], settings: Settings) -> str:
@@ -101,46 +102,76 @@ def _encode(window: list[Scored], kind: str, names: list[str], settings: Setting
     return csv_text([*map(s.row.values.get, names), *map(s.added(settings).get, added)] for s in window)
 
 
-def score_file(files: Files, settings: Settings, open_model: Callable[[ExitStack], Model]) -> tuple[int, int]:
+def survey(source: Source) -> tuple[list[str], int]:
+    """Every column's name, and the number of rows."""
+    found, total = dict.fromkeys(source.names), 0
+    for row in source.rows():
+        found |= dict.fromkeys(row.values)
+        total += 1
+    return list(found), total
+
+
+def lock_output(output: Path, stack: ExitStack) -> None:
+    try:
+        stack.enter_context(lock_for(output).acquire(timeout=0))
+    except Timeout:
+        raise ValueError(f"another run is writing {output}") from None
+
+
+def _open_journal(files: Files, output: Path, kind: str, identity: dict[str, str]) -> Journal:
+    saved = {"rows": beside(output, "results") if kind == "parquet" else output}
+    return Journal(output, saved | ({"html": files.html} if files.html else {}), identity, files.overwrite)
+
+
+def _append_all(
+    sink: Journal | _Printer,
+    windows: Iterator[list[Scored]],
+    encode: Callable[[list[Scored]], str],
+    total: int | None,
+    pictured: bool,
+) -> None:
+    with rows_bar(total, sink.rows) as bar:
+        for window in windows:
+            html = "".join(s.html(n) for n, s in enumerate(window, sink.rows + 1)) if pictured else ""
+            errors = sum(isinstance(scored.outcome, Exception) for scored in window)
+            sink.append({"rows": utf8(encode(window)), "html": utf8(html)}, len(window), errors)
+            bar.update(len(window))
+
+
+def rows_bar(total: int | None, done: int) -> "tqdm[Any]":
+    return tqdm(total=total, initial=done, unit="row", mininterval=0.1 if sys.stderr.isatty() else 10)
+
+
+def score_file(files: Files, settings: Settings, open_model: Callable[[], Model]) -> tuple[int, int]:
     """Returns the number of rows, and of bad ones. The input is checked before the model is loaded."""
-    kind = files.checked_output_format()
+    kind, output = files.checked_output_format(), files.output
     with ExitStack() as stack:
-        read_once = files.output is None and kind == "jsonl"
+        read_once = output is None and kind == "jsonl"
         stream = _open_input(files, read_once, stack)
-        fingerprint = _fingerprint(stream) if files.output else ""
-        name = str(files.input or "standard input")
-        source = Source(stream, name, settings.columns, files.input_format, files.encoding)
-        total, found = None, dict.fromkeys(source.names)
-        if not read_once or (files.input and stream.seekable()):
-            total = 0
-            for row in source.rows():
-                total += 1
-                found |= dict.fromkeys(row.values)
-        names = list(found)
+        identity = {"input": fingerprint(stream)} if output else {}
+        source = Source(
+            stream, str(files.input or "standard input"), settings.columns, files.input_format, files.encoding
+        )
+        names, total = survey(source) if not read_once or (files.input and stream.seekable()) else (source.names, None)
         added = settings.added_fields(names)
         if clashes := [name for name in names if name in added]:
             logger.warning("the input's column %r is written as %r", clashes[0], f"input_{clashes[0]}")
-
-        sink: Journal | _Printer
-        if files.output:
-            try:
-                stack.enter_context(lock_for(files.output).acquire(timeout=0))
-            except Timeout:
-                raise ValueError(f"another run is writing {files.output}") from None
+        if output:
+            lock_output(output, stack)
+            stack.enter_context(writing(output, RESUMING))
         elif files.html and files.html.exists() and not files.overwrite and not _is_our_page(files.html):
             raise ValueError(f"{files.html} already exists; name another file, or add --overwrite")
-        model = open_model(stack)
+
+        model = open_model()
         model.check_alternatives("--top-logprobs", settings.top_logprobs)
-        if files.output:
-            saved = {"rows": beside(files.output, "results") if kind == "parquet" else files.output}
-            saved |= {"html": files.html} if files.html else {}
+        sink: Journal | _Printer
+        if output:
             flags = json_text([asdict(settings), kind, source.kind, files.encoding])
-            identity = {"input": fingerprint, "model": model.fingerprint, "set of flags": flags}
-            sink = Journal(files.output, saved, identity, files.overwrite)
+            sink = _open_journal(files, output, kind, identity | {"model": model.fingerprint, "set of flags": flags})
         else:
             sink = _Printer(stack.enter_context(files.html.open("wb")) if files.html else None)
         if sink.finished:
-            logger.info("%s is already complete", files.output)
+            logger.info("%s is already complete", output)
             return sink.rows, sink.errors
         if sink.is_empty:
             header = csv_text([[*kept_names(names, added), *added]]) if kind == "csv" else ""
@@ -148,18 +179,12 @@ def score_file(files: Files, settings: Settings, open_model: Callable[[ExitStack
         elif sink.rows:
             logger.info("resuming after row %d", sink.rows)
 
-        with tqdm(total=total, initial=sink.rows, unit="row", mininterval=0.1 if sys.stderr.isatty() else 10) as bar:
-            for window in score_rows(model, settings, itertools.islice(source.rows(), sink.rows, None)):
-                html = "".join(s.html(n) for n, s in enumerate(window, sink.rows + 1)) if files.html else ""
-                errors = sum(isinstance(scored.outcome, Exception) for scored in window)
-                sink.append(
-                    {"rows": utf8(_encode(window, kind, names, settings)), "html": utf8(html)}, len(window), errors
-                )
-                bar.update(len(window))
-        if files.output and isinstance(sink, Journal):
+        windows = score_rows(model, settings, itertools.islice(source.rows(), sink.rows, None))
+        _append_all(sink, windows, lambda window: _encode(window, kind, names, settings), total, settings.pictured)
+        if output and isinstance(sink, Journal):
             if kind == "parquet":
-                write_parquet(draft := beside(files.output, "partial"), source, names, saved["rows"], settings)
-                draft.replace(files.output)
+                with beside(output, "results").open("rb") as results:
+                    write_parquet(output, source, names, results, settings)
             sink.finish()
         return sink.rows, sink.errors
 

@@ -13,7 +13,7 @@ from logitrt.api.bulk import delimited
 from logitrt.api.bulk.rows import Columns, Row
 
 FORMATS = ("jsonl", "csv", "tsv", "parquet", "lines")
-_SUFFIXES = {
+SUFFIXES = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".json": "jsonl",
@@ -79,7 +79,7 @@ class Source:
             if start.startswith(magic):
                 raise ValueError(f"{name} is {what}; give JSONL, CSV, TSV, Parquet or plain lines")
         suffix = Path(name).suffix.lower()
-        self.kind = kind or ("parquet" if start.startswith(b"PAR1") and suffix != ".txt" else _SUFFIXES.get(suffix))
+        self.kind = kind or ("parquet" if start.startswith(b"PAR1") and suffix != ".txt" else SUFFIXES.get(suffix))
         self.names: list[str] = []  # in JSONL, only those of the first rows
         if self.kind == "parquet":
             self.names = self.parquet().schema_arrow.names

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from logitrt import __version__
-from logitrt.api.cli.common import SETTINGS, build_options, plain_errors
+from logitrt.api.cli.common import SETTINGS, build_flags, plain_errors
 from logitrt.build.builder import build_engine
 
 
@@ -15,7 +15,7 @@ from logitrt.build.builder import build_engine
 @click.option(
     "-o", "--output", required=True, type=Path, metavar="DIR", help="A new or empty folder, or an old engine."
 )
-@build_options
+@build_flags
 @click.version_option(__version__)
 @plain_errors
 def main(model: str, output: Path, **options: Any) -> None:

@@ -8,7 +8,7 @@ import click
 
 from logitrt.api.llm import LLM
 from logitrt.api.log import set_up_logging
-from logitrt.api.params import KvCacheConfig
+from logitrt.api.opening import llm_arguments
 
 Command = Callable[..., None]
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
@@ -43,14 +43,14 @@ def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Com
     return apply
 
 
-build_options = _together(
+build_flags = _together(
     option("--backend", default="auto", metavar="B", help="auto, tensorrt, cublas or onnxruntime."),
     option("--dtype", default="auto", metavar="D", help="auto, float16, bfloat16 or float32."),
     option("--max-num-tokens", type=POSITIVE, metavar="N", help="The most tokens computed in one step."),
     option("--revision", metavar="R", help="A branch, tag or commit of a hub model."),
 )
-engine_options = _together(
-    build_options,
+engine_flags = _together(
+    build_flags,
     option("--tokenizer", metavar="NAME", help="A hub name or folder to take the tokenizer from."),
     option("--max-batch-size", type=POSITIVE, metavar="N", help="The most sequences that run at once."),
     option("--max-seq-len", type=POSITIVE, metavar="N", help="The longest sequence, if less than the model's."),
@@ -60,20 +60,6 @@ engine_options = _together(
     option("--cuda-graph/--no-cuda-graph", default=True, help="Run GPU steps as CUDA graphs."),
     option("--deterministic", is_flag=True, help="The same bits in any batch."),
 )
-
-
-def llm_arguments(
-    kv_cache_tokens: int | None,
-    free_gpu_memory_fraction: float | None,
-    block_reuse: bool,
-    cuda_graph: bool,
-    **same: Any,
-) -> dict[str, Any]:
-    """From the values of `engine_options` to the keywords of `LLM`."""
-    cache = KvCacheConfig(
-        enable_block_reuse=block_reuse, free_gpu_memory_fraction=free_gpu_memory_fraction, max_tokens=kv_cache_tokens
-    )
-    return {"kv_cache_config": cache, "use_cuda_graph": cuda_graph, **same}
 
 
 def open_llm(model: str, options: dict[str, Any]) -> LLM:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from logitrt.api.cli.common import engine_options, open_llm, plain_errors
+from logitrt.api.cli.common import engine_flags, open_llm, plain_errors
 from logitrt.api.outputs import CompletionOutput, RequestOutput
 from logitrt.api.params import SamplingParams
 
@@ -23,7 +23,7 @@ from logitrt.api.params import SamplingParams
 @click.option("--stop", multiple=True, metavar="TEXT", help="Stop at this text. May be repeated.")
 @click.option("--chat", is_flag=True, help="Send each prompt as a user message, through the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each prompt.")
-@engine_options
+@engine_flags
 @plain_errors
 def generate(model: str, prompts: tuple[str, ...], chat: bool, as_json: bool, **options: Any) -> None:
     """Continue each PROMPT with MODEL: a hub name, a checkpoint folder or an engine folder."""

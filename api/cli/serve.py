@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from logitrt.api.cli.common import POSITIVE, engine_options, llm_arguments, option, plain_errors
+from logitrt.api.cli.common import POSITIVE, engine_flags, option, plain_errors
+from logitrt.api.opening import llm_arguments
 
 
 @click.command()
@@ -23,7 +24,7 @@ from logitrt.api.cli.common import POSITIVE, engine_options, llm_arguments, opti
     help="How long running requests get after SIGTERM.",
 )
 @option("--allow-weight-updates", is_flag=True, help="Serve /v1/update_weights. Needs --api-key.")
-@engine_options
+@engine_flags
 @plain_errors
 def serve(model: str, served_model_name: str | None, **options: Any) -> None:
     """Serve MODEL over an OpenAI-compatible HTTP API."""

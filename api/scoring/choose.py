@@ -43,9 +43,13 @@ class Choice:
         return "".join(f"{s._repr_html_()}<div>{text}</div>" for s, text in zip(self.scores, captions, strict=True))
 
 
-def choice_task(model: Model, joiner: Joiner, context: Any, choices: Any, method: str, wants: Wants) -> Task[Choice]:
+def check_method(method: str) -> None:
     if method not in METHODS:
         raise ValueError(f"method={method!r} is not supported; choose from {', '.join(METHODS)}")
+
+
+def choice_task(model: Model, joiner: Joiner, context: Any, choices: Any, method: str, wants: Wants) -> Task[Choice]:
+    check_method(method)
     if context is None:
         raise ValueError('choosing needs a context; give "" for none')
     items, single = as_batch("choices", choices)

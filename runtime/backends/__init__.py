@@ -1,6 +1,7 @@
 """Chooses a back end, and opens it."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +21,7 @@ logger = logging.getLogger("logitrt")
 
 
 @dataclass(frozen=True)
-class Choice:
+class BackendChoice:
     backend: str
     reason: str
 
@@ -52,25 +53,29 @@ def _obstacle(backend: str, options: EngineOptions) -> str | None:
         return tensorrt_obstacle() or varies
     if backend == "cublas":
         return gpu_obstacle() or (None if find_spec("nvmath") else "nvmath-python is missing; install the `cuda` extra")
+    if os.environ.get("LOGITRT_REQUIRE_GPU", "0") not in ("", "0") and options.backend == "auto":
+        return "LOGITRT_REQUIRE_GPU needs a GPU"
     return None if options.dtype in (None, "float32") else f"dtype={options.dtype!r} needs a GPU"
 
 
-def choose_backend(options: EngineOptions, tensorrt_failure: str | None = None) -> Choice:
+def choose_backend(options: EngineOptions, tensorrt_failure: str | None = None) -> BackendChoice:
     """The first that can do what was asked. A back end asked for by name never falls back."""
     if options.backend != "auto":
         if obstacle := _obstacle(options.backend, options):
             raise ValueError(
                 f"backend={options.backend!r} is not available: {obstacle}; leave backend out to pick one that is"
             )
-        return Choice(options.backend, "it was asked for")
+        return BackendChoice(options.backend, "it was asked for")
     obstacles: dict[str, None] = {}
     for backend in ("tensorrt", "cublas", "onnxruntime"):
         obstacle = (backend == "tensorrt" and tensorrt_failure) or _obstacle(backend, options)
         if obstacle is None:
-            return Choice(backend, "; ".join(obstacles) or f"found {find_gpu().name} and {import_tensorrt().__name__}")
+            return BackendChoice(
+                backend, "; ".join(obstacles) or f"found {find_gpu().name} and {import_tensorrt().__name__}"
+            )
         obstacles[obstacle] = None
     *why, need = obstacles
-    raise ValueError(f"{need}, but {'; '.join(why)}; leave dtype out to run in float32 on the CPU")
+    raise ValueError(f"{need}, but {'; '.join(why)}; leave it out to run in float32 on the CPU")
 
 
 def _open(backend: str, engine: EngineFolder, options: EngineOptions) -> Executor:

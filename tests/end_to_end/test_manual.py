@@ -18,5 +18,17 @@ def test_examples_run(page):
     names = {}
     for block in EXAMPLES[page]:
         exec(block, names)
-    assert names["llm"].stats()["computed_tokens"] > 0
-    names["llm"].shutdown()
+    llm = names.get("llm") or names["scorer"].llm
+    assert llm.stats()["computed_tokens"] > 0
+    llm.shutdown()
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        text = (page.parent / name if name else page).read_text(encoding="utf-8")
+        headings = [
+            re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-")
+            for line in re.findall("^#+ .*", text, re.MULTILINE)
+        ]
+        assert not anchor or anchor in headings
