@@ -6,7 +6,7 @@ no state and no sort, and a rounding difference in the logits changes the token 
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,7 +17,7 @@ from logitrt.plugins.logprobs import THREADS, LogprobKernel, TileAddresses, padd
 from logitrt.plugins.records import Draw
 
 _GOLDEN = 0x9E3779B97F4A7C15
-_BINS_PER_NAT = 64
+_BINS_PER_NAT, _FEW_TO_SORT = 64, 2048
 _NOISE_SPAN = 26.0  # the noise lies between -3 and 23
 
 
@@ -25,36 +25,43 @@ def random_stream(seed: int, sample_index: int) -> int:
     return xxhash.xxh64_intdigest(f"{seed}/{sample_index}".encode())
 
 
-def _mix(x: Array) -> Array:
-    """The finaliser of SplitMix64, in place."""
+def _mix(x: Any) -> Any:
+    """The finaliser of SplitMix64, on an int or in place on uint64s."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x ^= x >> shift
         x *= factor
+        if isinstance(x, int):
+            x %= 2**64
     x ^= x >> 31
     return x
 
 
-def _gumbel(stream: int, position: int, ids: Array) -> Array:
-    position_key = _mix(np.array([(stream + position * _GOLDEN) % 2**64], np.uint64))
-    bits = (_mix(position_key + ids.astype(np.uint64) * _GOLDEN) >> 32).astype(np.uint32)
-    uniform = (bits.astype(np.float32) + np.float32(0.5)) * np.float32(2**-32)
-    return -np.log(-np.log1p(-np.minimum(uniform, np.float32(1 - 2**-24))))
+def _noisiest(stream: int, position: int, ids: Array, depths: Array) -> int:
+    """The id whose Gumbel noise most exceeds its depth."""
+    bits = _mix(ids.view(np.uint64) * _GOLDEN + _mix((stream + position * _GOLDEN) % 2**64)) >> 32
+    uniform = np.minimum((bits.astype(np.uint32).astype(np.float32) + 0.5) * 2**-32, 1 - 2**-24)
+    # The noise is -log(-log1p(-uniform)): under -log(uniform), and by less than 3. Few tokens need its slow part.
+    bounds = np.log(uniform) + depths
+    close = (bounds <= bounds.min() + 3).nonzero()[0]
+    return int(ids[close[(-np.log(-np.log1p(-uniform[close])) - depths[close]).argmax()]])
 
 
 def _nucleus(all_depths: Array, top_p: float, total: float | None) -> Array:
-    """The indices of the fewest likeliest tokens that hold `top_p` of the mass. Only one bin of them is sorted."""
+    """The indices of the fewest likeliest tokens that hold `top_p` of the mass. Of many, one bin is sorted."""
     goal = top_p * (total := total or float(np.exp(-all_depths).sum()))
     # Tokens deeper than this weigh less than 1 - top_p all together, so they are out.
     floor = math.log(2 * len(all_depths) / ((1 - top_p) * total))
-    for cut in (floor - 6, floor - 3.5, floor):  # the edge is seldom near it, and deep tokens are many
+    for cut in (floor - 4.2, floor - 2.5, floor):  # the edge is seldom near it, and deep tokens are many
         depths = all_depths.take(near := (all_depths <= max(cut, 0)).nonzero()[0])
         if (weights := np.exp(-depths)).sum() > goal:
             break
-    bins = (depths * _BINS_PER_NAT).astype(np.intp)
-    mass = np.bincount(bins, weights).cumsum()
-    last = min(int(mass.searchsorted(goal)), len(mass) - 1)
-    edge = np.sort(depths[bins == last])
-    mass = np.exp(-edge).cumsum(dtype=np.float64) + (mass[last - 1] if last else 0)
+    edge = depths
+    if len(depths) > _FEW_TO_SORT:
+        bins = (depths * _BINS_PER_NAT).astype(np.intp)
+        mass = np.bincount(bins, weights).cumsum()
+        last = min(int(mass.searchsorted(goal)), len(mass) - 1)
+        edge, goal = depths.compress(bins == last), goal - (mass[last - 1] if last else 0)
+    mass = np.exp(-(edge := np.sort(edge))).cumsum(dtype=np.float64)
     return near.compress(depths <= edge[min(int(mass.searchsorted(goal)), len(edge) - 1)])
 
 
@@ -86,7 +93,7 @@ def draw_token(
         if draw.temperature != 1:
             depths /= np.float32(draw.temperature)
         kept = depths.take(ids := _kept(depths, draw, total, math.inf if keep else _NOISE_SPAN))
-        token = int(ids[(_gumbel(draw.stream, position, ids) - kept).argmax()])
+        token = _noisiest(draw.stream, position, ids, kept)
     if keep:
         processed = np.full_like(logits, -np.inf)
         processed[ids] = -kept

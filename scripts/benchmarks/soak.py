@@ -102,8 +102,11 @@ def _error(reference: Any, answer: Answer) -> float:
 
 
 def _megabytes(server: Server) -> list[float]:
+    """Resident, without mapped files: the system drops those at will, which could hide a leak."""
     front = psutil.Process(server.process.pid)
-    return [front.memory_info().rss / 1e6, sum(child.memory_info().rss for child in front.children()) / 1e6]
+    sizes = [each.memory_info() for each in (front, *front.children())]
+    own = [(size.rss - getattr(size, "shared", 0)) / 1e6 for size in sizes]
+    return [own[0], sum(own[1:])]
 
 
 def _plot(samples: np.ndarray, path: Path) -> None:
@@ -113,8 +116,8 @@ def _plot(samples: np.ndarray, path: Path) -> None:
     for column, name in ((2, "engine process"), (1, "HTTP process")):
         axes.plot(samples[:, 0] / 60, samples[:, column], label=name)
     axes.axvspan(0, WARM_UP * samples[-1, 0] / 60, color="0.92", label="warm-up")
-    axes.set(xlabel="minutes", ylabel="resident MB", ylim=0)
-    axes.legend(loc="center right")
+    axes.set(xlabel="minutes", ylabel="MB, without mapped files", ylim=0)
+    axes.legend(loc="lower center", ncols=3)
     axes.figure.savefig(path)
 
 
