@@ -11,14 +11,7 @@ from logitrt.build.families.registry import FAMILIES, Family, WeightNames
 from logitrt.build.four_bit import read_packing
 from logitrt.build.spec import ModelSpec
 
-_VISION_SETTINGS = (
-    "vision_config",
-    "visual",
-    "img_processor",
-    "mm_vision_tower",
-    "image_token_id",
-    "image_token_index",
-)
+_VISION_SETTINGS = ("vision_config", "visual", "img_processor", "mm_vision_tower")
 
 
 def find_family(fields: dict[str, Any]) -> Family:
@@ -47,7 +40,8 @@ def describe(fields: dict[str, Any]) -> ModelSpec:
         group = packing.stored_group(spec.hidden_size, spec.attended_size, spec.mlp_size)
         spec = replace(spec, four_bit_group=group, four_bit_reordered=packing.reordered)
     if spec.num_experts:
-        config.get("num_experts"), config.get("num_local_experts")  # two names of one setting
+        for name in ("num_experts", "num_local_experts"):  # one setting, which the family read by either name
+            config.get(name)
     config.refuse_unread_settings()
     return spec
 
