@@ -95,7 +95,8 @@ class Conversion:
         theirs = self._head if module == "head" else self._names.modules.get(module, module)
         prefix = self._names.layer.format(layer[1]) if layer else ""
         patterns = [prefix + part for part in ([theirs] if isinstance(theirs, str) else theirs)]
-        experts = self.spec.num_experts if "{}" in patterns[0] else 1
+        if not (experts := self.spec.num_experts if "{}" in patterns[0] else 1):
+            raise ValueError("the checkpoint has the names of a mixture of experts, but its config has no experts")
         if (
             kind == "weight"
             and module in _STACKED_EXPERTS

@@ -42,9 +42,9 @@ def run(bench: Bench) -> Iterator[Row]:
             device, spec = executor._device, bench.spec
             if backend == "tensorrt":
                 step = decode_seconds(bench, llm, 1)
-                attention, executor._attention = executor._attention, lambda *_: None
+                executor._enqueue_attention = lambda *_: None
                 least = _graph_seconds(device, lambda: executor._enqueue_body(1)) + bench.floor.head(1)  # noqa: B023
-                executor._attention = attention
+                del executor._enqueue_attention
                 yield compare(
                     "tensorrt: decode, 1", step, "its plans and the head's floor", [least], (1, "tokens"), 1 / 1.15
                 )

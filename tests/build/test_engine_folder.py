@@ -123,7 +123,7 @@ def test_a_newer_engine_is_refused(engine):
         (lambda folder: (folder / "config.json").unlink(), r"neither config\.json"),
         (lambda folder: truncate(folder / "config.json"), r"cannot read .*config\.json"),
         (lambda folder: truncate(folder / "tokenizer.json"), "cannot load the tokenizer"),
-        (lambda folder: edit_json(folder / "config.json", intermediate_size=81), r"gate_proj.*calls for \[162, 48\]"),
+        (lambda folder: edit_json(folder / "config.json", intermediate_size=81), r"gate_proj.*calls for \[81, 48\]"),
         (lambda folder: edit_weights(folder, lambda w: w.pop("model.norm.weight")), r"lacks the tensor norm\.weight"),
         (
             lambda f: edit_weights(f, lambda w: w.update({"model.norm.weight": np.ones(48, np.int8)})),

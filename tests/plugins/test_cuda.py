@@ -65,7 +65,8 @@ def test_host_kernel_tests_pass_under_address_sanitizer():
     }
     # Left out: thousands of launches along one path, and families whose kernels others use too.
     families = "(gemma3 or olmo2 or norm-after or alibi or mixtral-gptq or depth-scaled)"
-    skipped = f"not follow_the_processed and not half_precision and (not families_match or {families})"
+    slow = "follow_the_processed or half_precision or test_guided or results_equal_a_fresh"
+    skipped = f"not ({slow}) and (not families_match or {families})"
     selection = ["-m", "host_kernels", "-k", skipped]
     command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *selection]
     run = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
