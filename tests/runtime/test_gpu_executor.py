@@ -165,3 +165,16 @@ def test_many_short_tails_on_shared_prefixes(open_gpu, tiny):
     contexts = [random_ids(260 - 120 * (n % 2), n % 2) for n in range(24)]
     for score in llm.score([random_ids(5, n) for n in range(24)], context=contexts):
         assert_score(tiny(), score)
+
+
+@pytest.mark.parametrize("name", ["mistral-awq", "mixtral-gptq"])
+def test_our_own_products_in_half_precision_are_as_close_as_transformers(open_gpu, tiny, name):
+    ids = random_ids(60)
+    ours, exact = (
+        open_gpu(tiny(name), dtype="float16").score(ids, full=True).distribution,
+        reference(tiny(name), ids[:-1]),
+    )
+    # Medians, since a near tie between two experts may go either way.
+    assert np.median(np.abs(ours - exact)) <= 1.25 * np.median(
+        np.abs(reference(tiny(name), ids[:-1], dtype="float16") - exact)
+    )
