@@ -34,8 +34,9 @@ def test_every_stage_builds(name, dtype):
 
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if CONFIGS[name]["model_type"] not in ("llama", "gpt2")])
-def test_every_familys_plans_build(name):
-    for recipe in plan_recipes(trt, describe(CONFIGS[name]), "float16", 64).values():
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_familys_plans_build(name, dtype):
+    for recipe in plan_recipes(trt, describe(CONFIGS[name]), dtype, 64).values():
         onnx.checker.check_model(onnx.load_from_string(recipe.graph), full_check=True)
         assert build_once(recipe)
 
