@@ -1,4 +1,4 @@
-"""From `GuidedDecodingParams` to a grammar that llguidance has accepted."""
+"""From `GuidedDecodingParams` to a grammar as llguidance takes it."""
 
 import json
 from collections.abc import Mapping

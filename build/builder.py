@@ -115,9 +115,9 @@ def _bar(progress: bool | None, description: str, **options: Any) -> "tqdm[Any]"
 def _convert(source: Path, draft: Path, progress: bool | None) -> Manifest:
     checkpoint = Checkpoint(source)
     end_ids, stop_strings = checkpoint.stop_settings()
-    # fp16 is several times closer to fp32 than bf16 is, but a model trained in bf16 may overflow it.
     pieces, shapes = checkpoint.weights.pieces, checkpoint.spec.weight_shapes
     layout = {name: (common_dtype(piece.dtype for piece in pieces[name]), shape) for name, shape in shapes.items()}
+    # fp16 is several times closer to fp32 than bf16 is, but a model trained in bf16 may overflow it.
     stored_as_bf16 = layout.get("layers.0.qkv.weight", layout["embedding.weight"])[0] == DTYPES["bfloat16"]
     manifest = Manifest(
         spec=checkpoint.spec,

@@ -30,6 +30,7 @@ class Conversion:
         self._stored = {self._key(name): tensor for name, tensor in tensors.items()}
         heads = self._names.heads
         self._head = next((n for n in heads if {f"{n}.weight", f"{n}.qweight"} & self._stored.keys()), heads[0])
+        self._matrices: dict[str, PackedMatrix] = {}  # each is several of our tensors, and is checked once
         self._used = {f"{self._head}.weight"}
         if spec.tied_head:
             self._settle_tie()
@@ -64,8 +65,11 @@ class Conversion:
     def _packed(self, theirs: str, module: str) -> PackedMatrix:
         if self._packing is None or not self.spec.four_bit_group:
             raise ValueError(f"the checkpoint has {theirs} in 4 bits, which its config does not call for")
-        inputs = self.spec.embedding_size if module == "head" else self.spec.matrix_shape(module)[1]
-        return PackedMatrix(partial(self._take, theirs), inputs, self._packing, self.spec.four_bit_group)
+        if theirs not in self._matrices:
+            inputs = self.spec.embedding_size if module == "head" else self.spec.matrix_shape(module)[1]
+            find = partial(self._take, theirs)
+            self._matrices[theirs] = PackedMatrix(find, inputs, self._packing, self.spec.four_bit_group)
+        return self._matrices[theirs]
 
     def _source(self, theirs: str, module: str, kind: str) -> Tensor:
         is_packed = self._packing and kind == "weight" and f"{theirs}.qweight" in self._stored

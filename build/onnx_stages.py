@@ -23,15 +23,13 @@ class Nodes:
     def __init__(self) -> None:
         self.nodes: list[ir.Node] = []
 
-    def emit_many(
-        self, kind: str, inputs: Sequence[ir.Value | None], count: int, **attributes: Any
-    ) -> Sequence[ir.Value]:
+    def emit_many(self, kind: str, inputs: Sequence[ir.Value], count: int, **attributes: Any) -> Sequence[ir.Value]:
         name = f"{kind}_{len(self.nodes)}"
         outputs = [ir.Value(name=f"{name}.{i}") for i in range(count)]
         self.nodes.append(ir.node(kind, inputs, attributes, outputs=outputs, name=name))
         return outputs
 
-    def emit(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+    def emit(self, kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         return self.emit_many(kind, inputs, 1, **attributes)[0]
 
     def constant(self, value: object, dtype: type = np.float32) -> ir.Value:
@@ -39,7 +37,7 @@ class Nodes:
 
 
 class Lowering(Nodes):
-    """The `stages.Operations` that standard ONNX has. `source` gives the value for the name of an input or a weight."""
+    """The `stages.Operations` that standard ONNX has. `source` gives the value for the name of a weight."""
 
     def __init__(self, spec: ModelSpec, dtype: str, source: Callable[[str], ir.Value]) -> None:
         super().__init__()
@@ -51,9 +49,6 @@ class Lowering(Nodes):
 
     def _narrow(self, x: ir.Value) -> ir.Value:
         return x if self._dtype == FLOAT else self.emit("Cast", x, to=self._dtype)
-
-    def input(self, name: str) -> ir.Value:
-        return self._source(name)
 
     def norm(self, x: ir.Value, module: str | None) -> ir.Value:
         if module is None:

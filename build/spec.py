@@ -171,8 +171,9 @@ class ModelSpec:
             shapes["positions.weight"] = (self.max_positions, self.hidden_size)
         if self.projected_size:
             shapes |= self._matrix("project_in") | self._matrix("project_out")
+        each = self._layer()
         for layer in range(self.num_layers):
-            shapes |= {f"layers.{layer}.{name}": shape for name, shape in self._layer().items()}
+            shapes |= {f"layers.{layer}.{name}": shape for name, shape in each.items()}
         if self.final_norm:
             shapes |= self._norm("final_norm")
         return shapes | {self.head_weight: shapes["embedding.weight"]}

@@ -69,7 +69,12 @@ class Scheduler:
         if request.grammar and self.guides:
             self.steered.unready[request.id] = Sequence(request, self.guides.start(request.grammar))
         else:
-            self._waiting[request.id] = Sequence(request)
+            self._queue(Sequence(request))
+
+    def _queue(self, sequence: Sequence) -> None:
+        """One that was preempted goes first."""
+        self._waiting[sequence.request.id] = sequence
+        self._waiting.move_to_end(sequence.request.id, last=not sequence.preempted)
 
     def cancel(self, request_id: int) -> None:
         if self._waiting.pop(request_id, None) or self.steered.unready.pop(request_id, None):
@@ -92,8 +97,7 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step, or None if there is nothing to do before a step in flight retires."""
         for sequence in self.steered.take_ready():
-            self._waiting[sequence.request.id] = sequence
-            self._waiting.move_to_end(sequence.request.id, last=not sequence.preempted)
+            self._queue(sequence)
         preempted = False
         while len(rows := np.flatnonzero(self._draws_left)) > self.tree.available:
             if self._flights:
@@ -331,8 +335,7 @@ class Scheduler:
         if sequence.guide and not sequence.guide.job.done():  # a draw that ends a chunk cannot be taken back
             self.steered.unready[sequence.request.id] = sequence
         else:
-            self._waiting[sequence.request.id] = sequence
-            self._waiting.move_to_end(sequence.request.id, last=False)
+            self._queue(sequence)
         self._counts["preemptions"] += 1
 
     def _release(self, sequence: Sequence) -> None:

@@ -42,6 +42,8 @@ class Steered:
         return any(sequence.guide for sequence in self.live.values())
 
     def guides_of(self, rows: Array) -> dict[int, Guide]:
+        if not self.has_guides:  # the usual step, which must not pay for a loop over its rows
+            return {}
         return {row: guide for row in rows.tolist() if row in self.live and (guide := self.live[row].guide)}
 
     def rest_the_late(self, guides: dict[int, Guide], patience: float, has_neighbours: bool) -> list[int]:

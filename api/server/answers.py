@@ -90,9 +90,9 @@ class Answer:
             sum(result.cached_tokens for result in self._results),
         )
 
-    def _opening(self) -> dict[str, Any]:
+    def _opening(self, number: int) -> dict[str, Any]:
         """A chat has one prompt, so its ids stand beside the choices, once."""
-        self._envelope["weight_version"] = max(result.weight_version or 0 for result in self._results)
+        self._envelope["weight_version"] = self._results[number].weight_version or 0  # all prompts share it
         wanted = isinstance(self._body, ChatBody) and self._body.return_token_ids and not self._begun
         return self._envelope | ({"prompt_token_ids": self._results[0].prompt_token_ids} if wanted else {})
 
@@ -101,14 +101,14 @@ class Answer:
             await result
 
         def encode() -> bytes:
-            opening = self._opening()
+            opening = self._opening(0)
             choices = [choice for number in range(len(self._results)) for choice in self._new_choices(number)]
             return utf8(json_text(opening | {"choices": choices, "usage": self._usage()}))
 
         return await asyncio.to_thread(encode)
 
     def _new_events(self, number: int) -> bytes:
-        opening = self._opening()
+        opening = self._opening(number)
         return b"".join(event(opening | {"choices": [choice]}) for choice in self._new_choices(number))
 
     async def events(self) -> AsyncGenerator[bytes]:

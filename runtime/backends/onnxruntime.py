@@ -1,6 +1,6 @@
 """The CPU back end: dense stages in ONNX Runtime, in fp32, with the plugins' NumPy versions between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
@@ -14,7 +14,7 @@ from logitrt.build.cpu_graphs import Purpose, cpu_stage_graph, mix_graph
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.manifest import WEIGHTS
 from logitrt.build.stages import Stage, body_stages
-from logitrt.build.tensor_file import read_tensors
+from logitrt.build.tensor_file import StoredTensor, read_tensors
 from logitrt.build.update import Update, write_updated
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.attention import TILE_KEYS, Attention, Blocks, new_pool
@@ -71,7 +71,7 @@ class OnnxRuntimeExecutor:
         wished = options.wished_limits(engine.manifest, DEFAULT_MAX_NUM_TOKENS, DEFAULT_KV_TOKENS)
         self._deterministic = options.deterministic
         self._own_files = ExitStack()
-        self._load(engine.path / WEIGHTS)
+        self._load(engine.weights)
         token_bytes = 4 * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim
         self.limits = replace(wished, kv_tokens=options.pool_tokens(wished, host.free_memory(), token_bytes))
         self.step_sizes = [size for size in (1, 2, 3, 5, 6, 7, 13, 64, 171) if size <= wished.max_num_tokens]
@@ -81,14 +81,14 @@ class OnnxRuntimeExecutor:
         self._last_tokens = np.zeros(wished.max_batch_size, np.int32)
         self._histories = np.zeros((wished.max_batch_size, wished.max_seq_len + 1), np.int32)
 
-    def _load(self, path: Path) -> None:
-        spec, weights = self._spec, read_tensors(path)
+    def _load(self, weights: Mapping[str, StoredTensor]) -> None:
+        spec = self._spec
         purpose = Purpose.SAME_BITS if self._deterministic else Purpose.ANY_ROWS
         purposes = [purpose, *[Purpose.FEW_ROWS] * (bool(spec.four_bit_group) and not self._deterministic)]
         stages = list(enumerate(body_stages(spec)))
         graphs = [cpu_stage_graph(stage, index, spec, weights, each) for each in purposes for index, stage in stages]
         graphs += [cpu_stage_graph(Stage.HEAD, 0, spec, weights, purpose), mix_graph(spec.attention_cap)]
-        *bodies, self._head, self._mixer = _open_sessions(path, graphs)
+        *bodies, self._head, self._mixer = _open_sessions(weights["embedding.weight"].path, graphs)
         self._body, self._few_rows_body = bodies[: len(stages)], bodies[-len(stages) :]
         self._embedding = weights["embedding.weight"].map()
         self._positions = weights["positions.weight"].map() if spec.learned_positions else None
@@ -101,7 +101,7 @@ class OnnxRuntimeExecutor:
         with ExitStack() as stack:
             path = Path(stack.enter_context(TemporaryDirectory(prefix="logitrt-weights-"))) / WEIGHTS
             write_updated(self._weights, update, path)
-            self._load(path)
+            self._load(read_tensors(path))
             self._own_files.close()
             self._own_files = stack.pop_all()
 

@@ -125,6 +125,7 @@ class GpuExecutor:
     def update_weights(self, update: Update) -> None:
         """In place, so every plan and captured graph stays good."""
         self._device.activate()
+        self._device.await_others()  # whoever lends us an array may still be computing it
         try:
             self._store.write(update)
         except (ValueError, OSError) as error:

@@ -31,7 +31,6 @@ class DeviceWeights:
         self.write(all_of(engine.weights))
 
     def write(self, update: Update) -> None:
-        self._device.await_others()  # whoever lends us an array may still be computing it
         for name, pieces in update.items():
             dtype, width = weight_dtype(name, self._dtype), math.prod(self._shapes[name][1:])
             row_bytes, from_host = width * STORED_DTYPES[dtype].itemsize, []
