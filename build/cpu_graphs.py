@@ -1,7 +1,6 @@
 """The graphs that ONNX Runtime runs: each dense stage in fp32, and attention's products."""
 
 from collections.abc import Mapping, Sequence
-from enum import Enum, auto
 
 import numpy as np
 import onnx_ir as ir
@@ -12,29 +11,20 @@ from logitrt.build.stages import Stage, define, stage_tensors, stored_name
 from logitrt.build.tensor_file import StoredTensor
 from logitrt.plugins.attention import TILE_KEYS
 
-_IN_FP32, _IN_INT8 = 1, 4  # MatMulNBits' accuracy levels
-_DIGITS = 3  # with two, logprobs are off by up to 7e-3; with three they are as in fp32
+_IN_FP32 = 1  # one of MatMulNBits' accuracy levels
 
 
-class Purpose(Enum):
-    """How a graph does its 4-bit products. All are as exact as fp32."""
-
-    ANY_ROWS = auto()  # in fp32
-    FEW_ROWS = auto()  # in int8, once for each digit of a row: faster, until the rows outweigh reading the matrix
-    SAME_BITS = auto()  # in fp32 with a spare row, since a lone one is rounded differently
-
-
-def _output(value: ir.Value, name: str) -> ir.Value:
+def named(value: ir.Value, name: str) -> ir.Value:
     value.name, value.type = name, ir.TensorType(FLOAT)
     return value
 
 
-class _CpuLowering(Lowering):
+class CpuLowering(Lowering):
     """`stages.Operations`. Weights are constants, read from their file: ONNX Runtime packs only those for speed."""
 
-    def __init__(self, spec: ModelSpec, index: int, weights: Mapping[str, StoredTensor], purpose: Purpose) -> None:
+    def __init__(self, spec: ModelSpec, index: int, weights: Mapping[str, StoredTensor], same_bits: bool) -> None:
         super().__init__(spec, "float32", self._weight)
-        self._index, self._weights, self._purpose = index, weights, purpose
+        self.index, self._weights, self._same_bits = index, weights, same_bits
         self.inputs: list[ir.Value] = []
         self.constants: list[ir.Value] = []
 
@@ -46,7 +36,7 @@ class _CpuLowering(Lowering):
         return self.constant(values, np.int64)
 
     def _weight(self, name: str, expert: int | None = None, shape: tuple[int, ...] = ()) -> ir.Value:
-        tensor = self._weights[stored_name(name, self._index, self._spec)]
+        tensor = self._weights[stored_name(name, self.index, self._spec)]
         if expert is not None:
             tensor = tensor.share(expert, self._spec.num_experts)
         element, size, file = (
@@ -66,41 +56,20 @@ class _CpuLowering(Lowering):
             x = self.emit("Gather", x, self._weight(f"{module}.order", expert), axis=1)
         nibbles = self._weight(f"{module}.nibbles", expert, (outputs, inputs // group, group // 2))
         matrix = (nibbles, *(self._weight(f"{module}.{kind}", expert) for kind in ("scales", "zeros")))
-        if self._purpose == Purpose.FEW_ROWS:
-            digits = self.emit("Reshape", self._digits(x), self._integers(-1, inputs))
-            products = self._four_bit(digits, matrix, (outputs, inputs), _IN_INT8)
-            zero_or_nan = self.emit("MatMul", x, self.constant(np.zeros((inputs, 1))))  # int8 has no NaN to pass on
-            return self.emit(
-                "Sum", *self.emit_many("Split", [products], _DIGITS, axis=0, num_outputs=_DIGITS), zero_or_nan
-            )
-        if self._purpose == Purpose.ANY_ROWS:
-            return self._four_bit(x, matrix, (outputs, inputs), _IN_FP32)
-        spare = self.emit("Slice", x, self._integers(0), self._integers(1))
-        products = self._four_bit(self.emit("Concat", x, spare, axis=0), matrix, (outputs, inputs), _IN_FP32)
+        return self._four_bit_product(x, matrix, (outputs, inputs))
+
+    def _four_bit_product(self, x: ir.Value, matrix: Sequence[ir.Value], shape: tuple[int, int]) -> ir.Value:
+        if not self._same_bits:
+            return self._mat_mul_n_bits(x, matrix, shape, _IN_FP32)
+        spare = self.emit("Slice", x, self._integers(0), self._integers(1))  # a lone row is rounded differently
+        products = self._mat_mul_n_bits(self.emit("Concat", x, spare, axis=0), matrix, shape, _IN_FP32)
         return self.emit("Slice", products, self._integers(0), self._integers(-1))
 
-    def _four_bit(self, x: ir.Value, matrix: Sequence[ir.Value], shape: tuple[int, int], level: int) -> ir.Value:
+    def _mat_mul_n_bits(self, x: ir.Value, matrix: Sequence[ir.Value], shape: tuple[int, int], level: int) -> ir.Value:
         sizes = {"N": shape[0], "K": shape[1], "bits": 4, "block_size": self._spec.four_bit_group}
         product = self.emit("MatMulNBits", x, *matrix, accuracy_level=level, **sizes)
         self.nodes[-1].domain = "com.microsoft"
         return product
-
-    def _digits(self, x: ir.Value) -> ir.Value:
-        """`x`, then what rounding it to int8 loses, and so on. A product with the identity does that very rounding."""
-        group = self._spec.four_bit_group
-        eye = np.eye(group)[:, None]
-        tensors = [
-            (eye[..., ::2] + 16 * eye[..., 1::2], np.uint8),
-            (np.ones(group), np.float32),
-            (np.zeros(group), np.uint8),
-        ]
-        identity, digits = (
-            [self.constant(*each) for each in tensors],
-            [self.emit("Reshape", x, self._integers(-1, group))],
-        )
-        while len(digits) < _DIGITS:
-            digits.append(self.emit("Sub", digits[-1], self._four_bit(digits[-1], identity, (group, group), _IN_INT8)))
-        return self.emit("Concat", *digits, axis=0)
 
     def experts(self, x: ir.Value, layer: str) -> ir.Value:
         """A pair is a row and one of its experts. Pairs are sorted by expert, and an expert with none costs nothing."""
@@ -132,11 +101,18 @@ class _CpuLowering(Lowering):
 
 
 def cpu_stage_graph(
-    stage: Stage, index: int, spec: ModelSpec, weights: Mapping[str, StoredTensor], purpose: Purpose
+    stage: Stage, index: int, spec: ModelSpec, weights: Mapping[str, StoredTensor], same_bits: bool
 ) -> bytes:
-    lowering = _CpuLowering(spec, index, weights, purpose)
-    outputs = [_output(value, name) for name, value in define(stage, spec, lowering).items()]
+    lowering = CpuLowering(spec, index, weights, same_bits)
+    outputs = [named(value, name) for name, value in define(stage, spec, lowering).items()]
     return serialize(lowering.inputs, outputs, lowering, initializers=lowering.constants)
+
+
+def attention_weights(nodes: Nodes, queries: ir.Value, keys: ir.Value, mask: ir.Value, cap: float) -> ir.Value:
+    scores = nodes.emit("MatMul", queries, nodes.emit("Transpose", keys, perm=[0, 1, 3, 2]))
+    if cap:
+        scores = nodes.emit("Mul", nodes.emit("Tanh", scores), nodes.constant(cap))
+    return nodes.emit("Softmax", nodes.emit("Add", scores, mask))
 
 
 def mix_graph(cap: float) -> bytes:
@@ -148,11 +124,9 @@ def mix_graph(cap: float) -> bytes:
     def in_tiles(x: ir.Value, rank: int) -> ir.Value:
         return nodes.emit("Reshape", x, nodes.constant([0] * (rank - 1) + [-1, TILE_KEYS], np.int64))
 
-    turned_keys = nodes.emit("Transpose", nodes.emit("Gather", keys, cells), perm=[0, 1, 3, 2])
-    scores = nodes.emit("MatMul", nodes.emit("Gather", queries, rows), turned_keys)
-    if cap:
-        scores = nodes.emit("Mul", nodes.emit("Tanh", scores), nodes.constant(cap))
-    weights = in_tiles(nodes.emit("Softmax", nodes.emit("Add", scores, mask)), 4)
-    weights = nodes.emit("Transpose", weights, perm=[0, 1, 3, 2, 4])
+    weights = attention_weights(
+        nodes, nodes.emit("Gather", queries, rows), nodes.emit("Gather", keys, cells), mask, cap
+    )
+    weights = nodes.emit("Transpose", in_tiles(weights, 4), perm=[0, 1, 3, 2, 4])
     shares = nodes.emit("MatMul", weights, nodes.emit("Gather", values, in_tiles(cells, 3)))
-    return serialize([queries, keys, values, rows, cells, mask], [_output(shares, "shares")], nodes)
+    return serialize([queries, keys, values, rows, cells, mask], [named(shares, "shares")], nodes)

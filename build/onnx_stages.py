@@ -59,10 +59,13 @@ class Lowering(Nodes):
         scale, eps = self._source(f"{module}.weight"), self._spec.norm_eps
         if self._spec.norm == "layer":
             return self.emit("LayerNormalization", residual, scale, self._source(f"{module}.bias"), epsilon=float(eps))
-        square = self.emit("Pow", residual, self.constant(2))
+        return self.rms_norm(residual, scale)
+
+    def rms_norm(self, x: ir.Value, scale: ir.Value) -> ir.Value:
+        square = self.emit("Pow", x, self.constant(2))
         mean = self.emit("ReduceMean", square, self.constant([-1], np.int64))
-        root = self.emit("Sqrt", self.emit("Add", mean, self.constant(eps)))
-        return self.emit("Mul", self.emit("Div", residual, root), scale)
+        root = self.emit("Sqrt", self.emit("Add", mean, self.constant(self._spec.norm_eps)))
+        return self.emit("Mul", self.emit("Div", x, root), scale)
 
     def _product(self, x: ir.Value, module: str) -> ir.Value:
         operands = [x, self._source(f"{module}.weight")]

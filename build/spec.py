@@ -91,6 +91,11 @@ class ModelSpec:
         )
 
     @property
+    def attention_shapes(self) -> list[AttentionShape]:
+        """The distinct ones, in the layers' order."""
+        return list(dict.fromkeys(map(self.attention_in, range(self.num_layers))))
+
+    @property
     def embedding_size(self) -> int:
         return self.projected_size or self.hidden_size
 

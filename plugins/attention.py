@@ -16,7 +16,7 @@ from logitrt.plugins.arrays import DTYPES, Array, round_up
 from logitrt.plugins.batch import POSITION, ROW, SLOT, Batch
 
 TILE_KEYS = 64
-_PAGE_SLOTS = 64  # within a page each head's keys are adjacent, so that gathering a prompt reads straight through
+PAGE_SLOTS = 64  # within a page each head's keys are adjacent, so that gathering a prompt reads straight through
 _BLOCK_ROWS = 192  # queries that share one gather of K/V
 _GROUP_FLOATS = 2**21  # blocks are batched until their K/V and scores would leave the processor's cache
 _PADDING_FLOATS = 2**19  # padding that costs less than another call
@@ -55,12 +55,12 @@ class Blocks:
 
 def new_pool(shape: AttentionShape, slots: int) -> Array:
     """One layer's K/V: [pages, 2, kv_heads, slots in a page] rows of head_dim."""
-    return np.zeros((round_up(slots, _PAGE_SLOTS) * 2 * shape.kv_heads, shape.head_dim), np.float32)
+    return np.zeros((round_up(slots, PAGE_SLOTS) * 2 * shape.kv_heads, shape.head_dim), np.float32)
 
 
 def _cells(shape: AttentionShape, slots: Array, heads: Array) -> Array:
     """The pool's rows for these slots. The value heads are numbered after the key heads."""
-    return (slots // _PAGE_SLOTS * 2 * shape.kv_heads + heads) * _PAGE_SLOTS + slots % _PAGE_SLOTS
+    return (slots // PAGE_SLOTS * 2 * shape.kv_heads + heads) * PAGE_SLOTS + slots % PAGE_SLOTS
 
 
 Mix: TypeAlias = Callable[[Array, Array, Array, Blocks], Array]
@@ -109,30 +109,18 @@ def _in_groups(blocks: list[tuple[int, int]], floats_per_key: int) -> list[tuple
     return groups
 
 
-class Attention:
-    """One step's attention: planned once, then called for each layer. A back end may supply a faster `mix`."""
+class Planner:
+    """Where a step's K/V go, how RoPE turns them, and which keys its queries see."""
 
-    def __init__(self, shape: AttentionShape, batch: Batch, table: Array, fast_mix: Mix | None = None) -> None:
-        self._shape, self._plain_mix = shape, partial(mix, cap=shape.cap)
-        self._mix = fast_mix or self._plain_mix
+    def __init__(self, shape: AttentionShape, batch: Batch) -> None:
+        self._shape = shape
         positions, slots = batch.tokens[:, POSITION], batch.tokens[:, SLOT]
         self._written = slice(None) if slots.min() >= 0 else np.flatnonzero(slots >= 0)
         self._new_cells = _cells(shape, slots[self._written, None, None], np.arange(2 * shape.kv_heads).reshape(2, -1))
         angles = positions.astype(np.float32)[:, None, None] * np.array(shape.frequencies, np.float32)
         cos, sin = (f(angles) * np.float32(shape.rope_scale) for f in (np.cos, np.sin))
         self._cos, self._sin = cos[:, :, None], np.stack([-sin, sin], axis=2)
-
-        by_size, most = defaultdict(list), max(1, _BLOCK_ROWS // shape.group)
-        reach = (positions - shape.first_key(positions)).tolist()
-        for first, count in zip(batch.first_tokens.tolist(), batch.counts.tolist(), strict=True):
-            for start in range(first, first + count, most):
-                size = min(most, first + count - start)
-                by_size[size].append((round_up(reach[start] + size, TILE_KEYS), start))
-        self._groups = [
-            self._plan(batch, table, np.array(starts), size, keys)
-            for size, blocks in by_size.items()
-            for keys, starts in _in_groups(blocks, 2 * (shape.kv_heads * shape.head_dim + size * shape.heads))
-        ]
+        self._reach = positions - shape.first_key(positions)
 
     def _plan(self, batch: Batch, table: Array, starts: Array, size: int, keys: int) -> Blocks:
         shape = self._shape
@@ -153,6 +141,26 @@ class Attention:
             mask = mask + _alibi(slopes, key_positions[:, None]) * shape.head_dim**-0.5
         cells = _cells(shape, slots, np.arange(shape.kv_heads, dtype=np.int32)[:, None, None])
         return Blocks(rows.astype(np.int32), cells, mask)
+
+
+class Attention(Planner):
+    """One step's attention: planned once, then called for each layer. A back end may supply a faster `mix`."""
+
+    def __init__(self, shape: AttentionShape, batch: Batch, table: Array, fast_mix: Mix | None = None) -> None:
+        super().__init__(shape, batch)
+        self._plain_mix = partial(mix, cap=shape.cap)
+        self._mix = fast_mix or self._plain_mix
+        by_size, most = defaultdict(list), max(1, _BLOCK_ROWS // shape.group)
+        reach = self._reach.tolist()
+        for first, count in zip(batch.first_tokens.tolist(), batch.counts.tolist(), strict=True):
+            for start in range(first, first + count, most):
+                size = min(most, first + count - start)
+                by_size[size].append((round_up(reach[start] + size, TILE_KEYS), start))
+        self._groups = [
+            self._plan(batch, table, np.array(starts), size, keys)
+            for size, blocks in by_size.items()
+            for keys, starts in _in_groups(blocks, 2 * (shape.kv_heads * shape.head_dim + size * shape.heads))
+        ]
 
     @np.errstate(all="ignore")
     def __call__(self, qkv: Array, pool: Array, scale: float, qk_norm: Array | None = None) -> Array:
@@ -178,7 +186,7 @@ class Attention:
     def _attend(self, mixer: Mix, queries: Array, kv: Array, pool: Array) -> Array:
         pool[self._new_cells] = kv
         # Shifted, so that one index finds a key and its value.
-        keys, values = pool, pool[self._shape.kv_heads * _PAGE_SLOTS :]
+        keys, values = pool, pool[self._shape.kv_heads * PAGE_SLOTS :]
         attended = np.empty_like(queries)
         for blocks in self._groups:
             attended[blocks.rows] = np.add.reduce(mixer(queries, keys, values, blocks), axis=2)

@@ -10,15 +10,18 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnxruntime
 
-from logitrt.build.cpu_graphs import Purpose, cpu_stage_graph, mix_graph
+from logitrt.build.cpu_graphs import cpu_stage_graph, mix_graph
+from logitrt.build.cpu_step_graph import cpu_step_graph
 from logitrt.build.engine_folder import EngineFolder
 from logitrt.build.manifest import WEIGHTS
+from logitrt.build.spec import ModelSpec
 from logitrt.build.stages import Stage, body_stages
 from logitrt.build.tensor_file import StoredTensor, read_tensors
 from logitrt.build.update import Update, write_updated
 from logitrt.plugins.arrays import Array
 from logitrt.plugins.attention import TILE_KEYS, Attention, Blocks, new_pool
-from logitrt.plugins.batch import ID, POSITION, ROW
+from logitrt.plugins.attention_in_graph import GraphAttention
+from logitrt.plugins.batch import ID, POSITION, ROW, Batch
 from logitrt.plugins.head import answer_rows
 from logitrt.plugins.logprobs import shape_logits
 from logitrt.runtime.backends import host
@@ -30,7 +33,7 @@ DEFAULT_MAX_NUM_TOKENS = 1024
 # Main memory is shared with everything else on the machine, so the cache does not grow to fill it unless asked to.
 DEFAULT_KV_TOKENS = 32768
 _THREADS_IN_ALL_POOLS = 1024
-_FEW_ROWS = 4
+_FEW_ROWS, _SPARE_KEYS = 4, 2048
 
 
 @cache
@@ -63,6 +66,19 @@ def _open_sessions(weights: Path, graphs: list[bytes]) -> list[onnxruntime.Infer
     return [onnxruntime.InferenceSession(graph, settings, ["CPUExecutionProvider"]) for graph in graphs]
 
 
+def _has_step_graph(spec: ModelSpec) -> bool:
+    """It packs the weights a second time, which only 4-bit ones can afford, and need for their int8 products."""
+    return bool(spec.four_bit_group)
+
+
+def _suits_step_graph(batch: Batch) -> bool:
+    """It reads the longest sequence's number of keys for every token."""
+    if len(batch.tokens) > _FEW_ROWS:
+        return False
+    positions = batch.tokens[:, POSITION]
+    return bool(len(positions) * positions.max() - positions[batch.first_tokens].sum() <= _SPARE_KEYS)
+
+
 class OnnxRuntimeExecutor:
     depth = 1  # the host is the device, so running ahead could only waste a step
 
@@ -76,20 +92,21 @@ class OnnxRuntimeExecutor:
         self.limits = replace(wished, kv_tokens=options.pool_tokens(wished, host.free_memory(), token_bytes))
         self.step_sizes = [size for size in (1, 2, 3, 5, 6, 7, 13, 64, 171) if size <= wished.max_num_tokens]
         self._shapes = [spec.attention_in(layer) for layer in range(spec.num_layers)]
+        self._kinds = spec.attention_shapes
         self._pools = [new_pool(shape, self.limits.kv_tokens) for shape in self._shapes]
         self._table = np.zeros((wished.max_batch_size, wished.max_seq_len), np.int32)
         self._last_tokens = np.zeros(wished.max_batch_size, np.int32)
         self._histories = np.zeros((wished.max_batch_size, wished.max_seq_len + 1), np.int32)
 
     def _load(self, weights: Mapping[str, StoredTensor]) -> None:
-        spec = self._spec
-        purpose = Purpose.SAME_BITS if self._deterministic else Purpose.ANY_ROWS
-        purposes = [purpose, *[Purpose.FEW_ROWS] * (bool(spec.four_bit_group) and not self._deterministic)]
-        stages = list(enumerate(body_stages(spec)))
-        graphs = [cpu_stage_graph(stage, index, spec, weights, each) for each in purposes for index, stage in stages]
-        graphs += [cpu_stage_graph(Stage.HEAD, 0, spec, weights, purpose), mix_graph(spec.attention_cap)]
-        *bodies, self._head, self._mixer = _open_sessions(weights["embedding.weight"].path, graphs)
-        self._body, self._few_rows_body = bodies[: len(stages)], bodies[-len(stages) :]
+        spec, same_bits = self._spec, self._deterministic
+        graphs = [cpu_stage_graph(stage, i, spec, weights, same_bits) for i, stage in enumerate(body_stages(spec))]
+        graphs += [cpu_stage_graph(Stage.HEAD, 0, spec, weights, same_bits), mix_graph(spec.attention_cap)]
+        file, whole = weights["embedding.weight"].path, None
+        if _has_step_graph(spec) and not same_bits:
+            (whole,) = _open_sessions(file, [cpu_step_graph(spec, weights)])
+        *self._body, self._head, self._mixer = _open_sessions(file, graphs)
+        self._whole_step = whole
         self._embedding = weights["embedding.weight"].map()
         self._positions = weights["positions.weight"].map() if spec.learned_positions else None
         norms = (weights.get(f"layers.{layer}.qk_norm.weight") for layer in range(spec.num_layers))
@@ -108,6 +125,32 @@ class OnnxRuntimeExecutor:
     def _mix(self, queries: Array, keys: Array, values: Array, blocks: Blocks) -> Array:
         return self._mixer.run(None, {"queries": queries, "keys": keys, "values": values, **vars(blocks)})[0]
 
+    def _in_stages(self, batch: Batch, residual: Array, inputs: dict[str, Array]) -> Callable[[Array], Array]:
+        """Runs the body. The result gives the hidden states of chosen rows."""
+        attention = {shape: Attention(shape, batch, self._table, self._mix) for shape in self._kinds}
+        for layer, shape in enumerate(self._shapes):
+            qkv, *changed = self._body[layer].run(None, {"residual": residual, **inputs})
+            (residual,) = changed or [residual]
+            attended = attention[shape](qkv, self._pools[layer], self._spec.scale_in(layer), self._qk_norms[layer])
+            inputs = {"attended": attended}
+        # The last stage feeds only the head, so it runs on the head's rows alone.
+        return lambda rows: self._body[-1].run(None, {"residual": residual[rows], "attended": attended[rows]})[0]
+
+    def _in_one_graph(self, batch: Batch, residual: Array, inputs: dict[str, Array]) -> Callable[[Array], Array] | None:
+        """The same, or None with nothing changed. A NaN is left to the stages: int8 has none to pass on."""
+        if self._whole_step is None or not _suits_step_graph(batch):
+            return None
+        attention = {shape: GraphAttention(shape, batch, self._table) for shape in self._kinds}
+        feeds = {"residual": residual, **inputs} | {f"pool.{layer}": pool for layer, pool in enumerate(self._pools)}
+        for kind, each in enumerate(attention.values()):
+            feeds |= {f"{name}.{kind}": array for name, array in each.inputs.items()}
+        *heads, hidden, check = self._whole_step.run(None, feeds)
+        if not np.isfinite(hidden + check).all():
+            return None
+        for shape, new, pool in zip(self._shapes, heads, self._pools, strict=True):
+            attention[shape].store(new, pool)
+        return lambda rows: hidden[rows]
+
     def launch(self, step: Step) -> Callable[[], Array]:
         spec, batch = self._spec, step.batch
         self._table.ravel()[batch.table_edits[:, 0]] = batch.table_edits[:, 1]
@@ -119,24 +162,15 @@ class OnnxRuntimeExecutor:
         if self._positions is not None:
             residual += self._positions[batch.tokens[:, POSITION]].astype(np.float32)
 
-        body = self._few_rows_body if len(ids) <= _FEW_ROWS else self._body
-        attention = {shape: Attention(shape, batch, self._table, self._mix) for shape in set(self._shapes)}
-        for layer, shape in enumerate(self._shapes):
-            qkv, *changed = body[layer].run(None, {"residual": residual, **inputs})
-            (residual,) = changed or [residual]
-            attended = attention[shape](qkv, self._pools[layer], spec.scale_in(layer), self._qk_norms[layer])
-            inputs = {"attended": attended}
+        hidden_of = self._in_one_graph(batch, residual, inputs) or self._in_stages(batch, residual, inputs)
 
         step = step.settled()
         for row, tokens in step.histories:
             self._histories[row, : len(tokens)] = tokens
-        # The last stage feeds only the head, so it runs on the head's rows alone.
         tiles = [np.empty(0, np.int32)]
         for start in range(0, len(step.head_rows), HEAD_TILE_ROWS):
             rows = step.head_rows[start : start + HEAD_TILE_ROWS]
-            sources = rows["source"]
-            (hidden,) = body[-1].run(None, {"residual": residual[sources], "attended": attended[sources]})
-            (logits,) = self._head.run(None, {"hidden": hidden})
+            (logits,) = self._head.run(None, {"hidden": hidden_of(rows["source"])})
             shape_logits(logits, spec.logit_scale, spec.logit_cap)
             tiles.append(answer_rows(logits, rows, step.chosen_ids, self._last_tokens, step.rules, self._histories))
         records = np.concatenate(tiles)
@@ -144,7 +178,7 @@ class OnnxRuntimeExecutor:
 
     def close(self) -> None:
         mixer, self._body, self._head, self._mixer, self._pools = self._mixer, [], None, None, []
-        self._few_rows_body = []
+        self._whole_step = None
         self._own_files.close()
         # The arena outlives the sessions, and gives its free memory back only at the end of a run that asks.
         shrinking = onnxruntime.RunOptions()
