@@ -37,17 +37,17 @@ def _mix(x: Any) -> Any:
 
 
 def _noisiest(stream: int, position: int, ids: Array, depths: Array) -> int:
-    """The id whose Gumbel noise most exceeds its depth."""
+    """The index of the id whose Gumbel noise most exceeds its depth."""
     bits = _mix(ids.view(np.uint64) * _GOLDEN + _mix((stream + position * _GOLDEN) % 2**64)) >> 32
     uniform = np.minimum((bits.astype(np.uint32).astype(np.float32) + 0.5) * 2**-32, 1 - 2**-24)
     # The noise is -log(-log1p(-uniform)): under -log(uniform), and by less than 3. Few tokens need its slow part.
     bounds = np.log(uniform) + depths
-    close = (bounds <= bounds.min() + 3).nonzero()[0]
-    return int(ids[close[(-np.log(-np.log1p(-uniform[close])) - depths[close]).argmax()]])
+    close = (bounds <= bounds[bounds.argmin()] + 3).nonzero()[0]
+    return int(close[(np.log(-np.log1p(-uniform.take(close))) + depths.take(close)).argmin()])
 
 
-def _nucleus(all_depths: Array, top_p: float, total: float | None) -> Array:
-    """The indices of the fewest likeliest tokens that hold `top_p` of the mass. Of many, one bin is sorted."""
+def _around_nucleus(all_depths: Array, top_p: float, total: float | None) -> tuple[Array, Array, Array, float]:
+    """The indices, depths and weights of the nucleus and some tokens more; and the weight it must reach."""
     goal = top_p * (total := total or float(np.exp(-all_depths).sum()))
     # Tokens deeper than this weigh less than 1 - top_p all together, so they are out.
     floor = math.log(2 * len(all_depths) / ((1 - top_p) * total))
@@ -55,6 +55,23 @@ def _nucleus(all_depths: Array, top_p: float, total: float | None) -> Array:
         depths = all_depths.take(near := (all_depths <= max(cut, 0)).nonzero()[0])
         if (weights := np.exp(-depths)).sum() > goal:
             break
+    return near, depths, weights, goal
+
+
+def _draw_from_nucleus(all_depths: Array, draw: Draw, position: int, total: float | None) -> int:
+    """Without finding its edge: the winner of a wider field is the nucleus's own, if it is inside."""
+    ids, depths, weights, goal = _around_nucleus(all_depths, draw.top_p, total)
+    while True:
+        winner = _noisiest(draw.stream, position, ids, depths)
+        likelier = (depths < depths[winner]).nonzero()[0]
+        if not len(likelier) or (weights := weights.take(likelier)).sum(dtype=np.float64) < goal:
+            return int(ids[winner])
+        ids, depths = ids.take(likelier), depths.take(likelier)
+
+
+def _nucleus(all_depths: Array, top_p: float, total: float | None) -> Array:
+    """The indices of the fewest likeliest tokens that hold `top_p` of the mass. Of many, one bin is sorted."""
+    near, depths, weights, goal = _around_nucleus(all_depths, top_p, total)
     edge = depths
     if len(depths) > _FEW_TO_SORT:
         bins = (depths * _BINS_PER_NAT).astype(np.intp)
@@ -86,17 +103,20 @@ def draw_token(
 
     `total`, if known, is one over the probability of the `best` token at the draw's temperature.
     """
-    token, ids, processed = best, np.array([best]), None
-    kept = np.zeros(1, np.float32)
     if draw.temperature:
         depths = logits[best] - logits
         if draw.temperature != 1:
             depths /= np.float32(draw.temperature)
+        if draw.top_p < 1 and not (keep or draw.min_p or draw.top_k > 0):
+            return _draw_from_nucleus(depths, draw, position, total), None
         kept = depths.take(ids := _kept(depths, draw, total, math.inf if keep else _NOISE_SPAN))
-        token = _noisiest(draw.stream, position, ids, kept)
-    if keep:
-        processed = np.full_like(logits, -np.inf)
-        processed[ids] = -kept
+        token = int(ids[_noisiest(draw.stream, position, ids, kept)])
+    else:
+        token, ids, kept = best, np.array([best]), np.zeros(1, np.float32)
+    if not keep:
+        return token, None
+    processed = np.full_like(logits, -np.inf)
+    processed[ids] = -kept
     return token, processed
 
 

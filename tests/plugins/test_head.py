@@ -162,7 +162,7 @@ def test_a_vanishing_temperature_is_greedy(answer, temperature):
 
 
 @pytest.mark.parametrize("varied", ["position", "seed", "sample"])
-@pytest.mark.parametrize("draw", [Draw(4.0), Draw(5.0, 9, 0.85)])
+@pytest.mark.parametrize("draw", [Draw(4.0), Draw(5.0, 9, 0.85), Draw(5.0, top_p=0.6)])
 def test_draws_follow_the_processed_distribution(answer, draw, varied):
     logits, count = random_logits(1, 12, seed=3), 700
     streams = {"position": lambda i: (0, 0), "seed": lambda i: (i, 0), "sample": lambda i: (0, i)}[varied]
@@ -173,6 +173,15 @@ def test_draws_follow_the_processed_distribution(answer, draw, varied):
     expected = np.exp(processed_reference(logits[0], draw)) * count
     assert not seen[expected == 0].any()
     assert stats.chisquare(seen[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("top_p", [0.0, 0.3, 0.9])
+def test_asking_for_processed_values_does_not_change_the_token(answer, top_p):
+    logits = random_logits(60, 5003, seed=6)
+    logits[::2] = logits[::2].round()  # ties at the nucleus's edge
+    draws = [Draw(3.0, top_p=top_p, stream=random_stream(i, 0)) for i in range(60)]
+    plain, asked = (answer(logits, [(wants, draw, 0) for draw in draws]) for wants in (Wants(), Wants(processed_top=0)))
+    assert [record["token"] for record in plain] == [record["token"] for record in asked]
 
 
 def test_kernels_draw_the_same_tokens_as_numpy(answer):
