@@ -9,6 +9,7 @@ from logitrt.build.onnx_stages import FLOAT, INT, Lowering, Nodes, serialize
 from logitrt.build.spec import ModelSpec
 from logitrt.build.stages import Stage, define, stage_tensors, stored_name
 from logitrt.build.tensor_file import StoredTensor
+from logitrt.plugins.arrays import Array
 from logitrt.plugins.attention import TILE_KEYS
 
 _IN_FP32 = 1  # one of MatMulNBits' accuracy levels
@@ -27,6 +28,14 @@ class CpuLowering(Lowering):
         self.index, self._weights, self._same_bits = index, weights, same_bits
         self.inputs: list[ir.Value] = []
         self.constants: list[ir.Value] = []
+        self._literals: dict[object, ir.Value] = {}
+
+    def constant(self, value: object, dtype: type = np.float32) -> ir.Value:
+        """Each is made once: with many experts, repeats would be most of the graph, and slow its loading."""
+        array: Array = np.array(value, dtype)
+        if (key := (dtype, array.shape, array.tobytes())) not in self._literals:
+            self._literals[key] = super().constant(array, dtype)
+        return self._literals[key]
 
     def input(self, name: str) -> ir.Value:
         self.inputs.append(ir.val(name, FLOAT, ["rows", stage_tensors(self._spec, "float32")[name][1]]))
