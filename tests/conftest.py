@@ -15,6 +15,8 @@ from support.host_device import HostDevice
 
 
 def pytest_collection_modifyitems(items):
+    # The longest files go first, so that parallel workers end together.
+    items.sort(key=lambda item: item.path.name not in ("test_cuda.py", "test_gpu_executor.py"))
     obstacle = tensorrt_obstacle()
     can_host = platform.system() == "Linux" and platform.machine() == "x86_64" and shutil.which("g++")
     for item in items:
