@@ -44,6 +44,9 @@ class CpuLowering(Lowering):
     def _integers(self, *values: int) -> ir.Value:
         return self.constant(values, np.int64)
 
+    def _reshape(self, x: ir.Value, *shape: int) -> ir.Value:
+        return self.emit("Reshape", x, self._integers(*shape))
+
     def _weight(self, name: str, expert: int | None = None, shape: tuple[int, ...] = ()) -> ir.Value:
         tensor = self._weights[stored_name(name, self.index, self._spec)]
         if expert is not None:
@@ -87,7 +90,7 @@ class CpuLowering(Lowering):
         shares, chosen = self.emit_many("TopK", [chances, self._integers(each)], 2)
         if self._spec.normalise_shares:
             shares = self.emit("Div", shares, self._sum_of_columns(shares))
-        chosen = self.emit("Reshape", chosen, self._integers(-1))
+        chosen = self._reshape(chosen, -1)
         pairs = self.emit("Shape", chosen)
         order = self.emit_many("TopK", [chosen, pairs], 2, largest=0)[1]
         matches = self.emit("Equal", chosen, self.constant(np.arange(count)[:, None], np.int64))
@@ -100,8 +103,8 @@ class CpuLowering(Lowering):
         routed = self.emit("Gather", x, self.emit("Div", order, self._integers(each)))
         routed = grouped(self.activate(grouped(routed, f"{layer}.up")), f"{layer}.down")
         routed = self.emit("Gather", routed, self.emit_many("TopK", [order, pairs], 2, largest=0)[1])
-        weighed = self.emit("Mul", routed, self.emit("Reshape", shares, self._integers(-1, 1)))
-        return self._sum_of_columns(self.emit("Reshape", weighed, self._integers(-1, each * self._spec.hidden_size)))
+        weighed = self.emit("Mul", routed, self._reshape(shares, -1, 1))
+        return self._sum_of_columns(self._reshape(weighed, -1, each * self._spec.hidden_size))
 
     def _sum_of_columns(self, x: ir.Value) -> ir.Value:
         """Over a row's experts, in order. ReduceSum's order would depend on the number of rows."""

@@ -45,9 +45,6 @@ class _StepLowering(CpuLowering):
             self.inputs.append(self.flowing[name])
         return self.flowing[name]
 
-    def _reshape(self, x: ir.Value, *shape: int) -> ir.Value:
-        return self.emit("Reshape", x, self._integers(*shape))
-
     def _four_bit_product(self, x: ir.Value, matrix: Sequence[ir.Value], shape: tuple[int, int]) -> ir.Value:
         """In int8, once for each digit of a row: faster than fp32 until the rows outweigh reading the matrix."""
         products = self._mat_mul_n_bits(self._reshape(self._digits(x), _DIGITS, -1, shape[1]), matrix, shape, _IN_INT8)

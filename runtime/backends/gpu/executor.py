@@ -44,7 +44,7 @@ class GpuExecutor:
         max_tokens, scalar = wished.max_num_tokens, {"SCALAR": SCALAR_CODES[dtype]}
         self._attention: dict[AttentionShape, AttentionKernel] = {}
         attention = None
-        for shape in dict.fromkeys(map(spec.attention_in, range(spec.num_layers))):
+        for shape in spec.attention_shapes:
             attention = self._attention[shape] = AttentionKernel(device, shape, dtype, max_tokens, attention)
         slot_bytes = self._attention[shape].slot_bytes
         self._planner = AttentionPlanner(shape, device.multiprocessors, (wished.max_batch_size, wished.max_seq_len))
