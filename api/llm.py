@@ -28,6 +28,7 @@ from logitrt.api.scoring.tasks.choose import as_contexts
 from logitrt.api.scoring.tasks.next_token import ids_of_tokens
 from logitrt.api.scoring.tasks.score import Contexts, Sequences
 from logitrt.build.builder import save_engine
+from logitrt.runtime.config import DEFAULT_MAX_LORA_RANK, DEFAULT_MAX_LORAS
 from logitrt.utils.arrays import Array
 from logitrt.utils.log import set_up_logging
 
@@ -80,6 +81,10 @@ class LLM:
         kv_cache_config: KvCacheConfig | None = None,
         use_cuda_graph: bool = True,
         deterministic: bool = False,
+        enable_lora: bool = False,
+        max_loras: int = DEFAULT_MAX_LORAS,
+        max_lora_rank: int = DEFAULT_MAX_LORA_RANK,
+        seed: int | None = None,
         enable_trtllm_sampler: bool = False,
         enable_chunked_prefill: bool = True,
     ) -> None:
@@ -93,6 +98,10 @@ class LLM:
             kv_cache_config=kv_cache_config,
             use_cuda_graph=use_cuda_graph,
             deterministic=deterministic,
+            enable_lora=enable_lora,
+            max_loras=max_loras,
+            max_lora_rank=max_lora_rank,
+            seed=seed,
         )
         self._overrides_tokenizer = tokenizer is not None
         self._engine = open_engine(model, self._options, revision=revision, tokenizer=tokenizer)

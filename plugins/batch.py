@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from logitrt.plugins.images import ImageRows
+from logitrt.plugins.lora.adapter import StepAdapters
 from logitrt.utils.arrays import Array
 from logitrt.utils.structs import column_of, int32_struct, num_words
 
@@ -69,6 +70,7 @@ class Batch:
     # int32 [tokens]: the last position that each token sees, which is never past its sequence's last in this step.
     # None if that is its own, for every token.
     last_visible: Array | None = None
+    adapters: StepAdapters | None = None  # None if no sequence has one
 
     @property
     def first_tokens(self) -> Array:

@@ -8,6 +8,8 @@ from logitrt.runtime.backends.base import Limits
 
 DEFAULT_MAX_BATCH_SIZE = 256
 DEFAULT_MEMORY_FRACTION = 0.9
+DEFAULT_MAX_LORAS = 8
+DEFAULT_MAX_LORA_RANK = 64
 _MAX_TABLE_SIZE = 2**31  # cells of the slot table are numbered in int32
 
 
@@ -35,6 +37,9 @@ class EngineOptions:
     reuse: bool = True  # whether sequences share cached prefixes
     use_cuda_graph: bool = True
     deterministic: bool = False
+    max_loras: int = 0  # 0 unless `enable_lora`
+    max_lora_rank: int = 0
+    seed: int | None = None  # for the requests that have none
     is_served: bool = False  # a stranger's request may come at any moment
 
     def requested_limits(self, manifest: Manifest, default_num_tokens: int, default_kv_tokens: int) -> Limits:
@@ -51,6 +56,8 @@ class EngineOptions:
             kv_tokens=self.kv_tokens or max(default_kv_tokens, max_seq_len),
             bidirectional_images=manifest.spec.bidirectional_images,
             patch_cost=_patch_cost(manifest.spec),
+            max_loras=self.max_loras,
+            max_lora_rank=self.max_lora_rank,
         )
         if limits.table_size >= _MAX_TABLE_SIZE:
             room = _MAX_TABLE_SIZE - limits.step_cells

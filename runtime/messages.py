@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from logitrt.plugins.images import ImageInput
 from logitrt.plugins.logprobs.records import LogprobSpec, SamplingSpec
+from logitrt.plugins.lora.adapter import Adapter
 from logitrt.utils.arrays import Array, Ints
 
 GrammarKind: TypeAlias = Literal["json_schema", "regex", "lark", "grammar"]  # the last is Lark or GBNF
@@ -59,6 +60,7 @@ class Request:
     extra_keys: ExtraKeys | None = None
     group_id: int | None = None  # the requests of one call share it, and share their turns; None is a group of one
     images: Sequence[PromptImage] = ()  # in the order of their positions
+    adapter: Adapter | None = None  # the scheduler adds its digest to the extra keys
 
 
 @dataclass(slots=True)
@@ -82,6 +84,7 @@ class ScoreRequest:
     num_kept: Sequence[int] | None = None  # for each sequence, how many of its first tokens the cache should keep
     # For each context, the images of all its sequences. One may lie past the context, if all have it in that place.
     images: Sequence[Sequence[PromptImage]] | None = None
+    adapter: Adapter | None = None  # of all its sequences
 
 
 class Submit(NamedTuple):

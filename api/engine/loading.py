@@ -13,7 +13,7 @@ from logitrt.build.builder import open_model
 from logitrt.build.engine.manifest import Manifest
 from logitrt.build.options import check_backend_and_dtype
 from logitrt.runtime.backends.select import choose_backend
-from logitrt.runtime.config import EngineOptions
+from logitrt.runtime.config import DEFAULT_MAX_LORA_RANK, DEFAULT_MAX_LORAS, EngineOptions
 from logitrt.runtime.process import InprocClient, SubprocessClient
 
 
@@ -27,12 +27,19 @@ def engine_options(
     kv_cache_config: KvCacheConfig | None,
     use_cuda_graph: bool,
     deterministic: bool,
+    enable_lora: bool = False,
+    max_loras: int = DEFAULT_MAX_LORAS,
+    max_lora_rank: int = DEFAULT_MAX_LORA_RANK,
+    seed: int | None = None,
 ) -> EngineOptions:
     """Checks the arguments, so that a bad one is refused before any download or build."""
     if not isinstance(kv_cache_config, KvCacheConfig | None):
         raise ValueError(f"kv_cache_config must be a KvCacheConfig, not {kv_cache_config!r}")
     # Making a copy checks the fields again, which the caller may have changed.
     cache = KvCacheConfig(**vars(kv_cache_config or KvCacheConfig()))
+    enable_lora = validation.flag("enable_lora", enable_lora)
+    max_loras = validation.integer("max_loras", max_loras, minimum=1)
+    max_lora_rank = validation.integer("max_lora_rank", max_lora_rank, minimum=1)
     options = EngineOptions(
         backend=backend,
         dtype=check_backend_and_dtype(backend, dtype),
@@ -44,6 +51,9 @@ def engine_options(
         reuse=cache.enable_block_reuse,
         use_cuda_graph=validation.flag("use_cuda_graph", use_cuda_graph),
         deterministic=validation.flag("deterministic", deterministic),
+        max_loras=max_loras if enable_lora else 0,
+        max_lora_rank=max_lora_rank if enable_lora else 0,
+        seed=validation.optional_integer("seed", seed),
     )
     choose_backend(options)  # raises if this machine cannot run the back end
     return options

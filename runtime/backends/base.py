@@ -39,6 +39,8 @@ class Limits:
     pace: Pace | None = None
     bidirectional_images: bool = False  # an image's adjacent tokens see each other, so they must share a step
     patch_cost: float = 0.0  # the vision tower takes about as long over a patch as the decoder over this many tokens
+    max_loras: int = 0  # different adapters in one step; 0 if requests may not have one
+    max_lora_rank: int = 0
 
     @property
     def row_cells(self) -> int:
@@ -101,5 +103,15 @@ class Executor(Protocol):
 
         If it raises `ValueError` or `OSError`, the old weights are whole. After any other error, no weights are.
         """
+
+    def sleep(self, level: int) -> None:
+        """Frees the K/V pool, the adapters and the device's weights. Only with no step in flight.
+
+        Level 1 keeps the weights on the host, and level 2 drops them. `update_weights` works asleep too. After level 2,
+        the caller runs no step until updates, before or after `wake_up`, have written every weight.
+        """
+
+    def wake_up(self) -> None:
+        """Undoes `sleep`, with an empty cache. If it raises `MemoryError`, the executor is still asleep."""
 
     def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""LoRA adapters that are chosen for each request."""
