@@ -58,9 +58,10 @@ def serve(
 ) -> None:
     """Serve MODEL over an OpenAI-compatible HTTP API."""
     with needs_extra("the server", "server"):
-        from logitrt.api.server.launch import ServerSettings, run_server
+        from logitrt.api.server.launch import run_server
+        from logitrt.api.server.settings import ServerSettings
     settings = ServerSettings(
-        served_model_name=served_model_name or model,
+        served_model_names=(served_model_name or model,),
         host=host,
         port=port,
         api_key=api_key,

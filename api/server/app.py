@@ -57,9 +57,10 @@ WEIGHT_UPDATE_ROUTES = [
 ]
 
 
-def build_app(
-    model: ServedModel, metrics: Metrics, *, api_key: str | None, allow_weight_updates: bool, stall_timeout: float
-) -> ASGIApp:
+def build_app(model: ServedModel, metrics: Metrics) -> ASGIApp:
+    settings = model.settings
+    api_key = settings.api_key
+
     def report_error(error: Exception) -> ApiError:
         api_error = as_api_error(error, model.engine.unavailable_reason)
         metrics.record_error(api_error.status)
@@ -73,10 +74,10 @@ def build_app(
     app.add_exception_handler(HTTPException, handle_error)
     app.add_exception_handler(ApiError, handle_error)
 
-    post_routes = POST_ROUTES + WEIGHT_UPDATE_ROUTES if allow_weight_updates else POST_ROUTES
+    post_routes = POST_ROUTES + WEIGHT_UPDATE_ROUTES if settings.allow_weight_updates else POST_ROUTES
     for route in post_routes:
         _add_post_route(app, route, model, report_error)
-    _add_get_routes(app, model, metrics, stall_timeout)
+    _add_get_routes(app, model, metrics, settings.stall_timeout)
     _describe_requests(app, post_routes)
 
     guarded = app if api_key is None else ApiKeyMiddleware(app, api_key, report_error)

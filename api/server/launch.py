@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any, cast
@@ -23,6 +23,7 @@ from logitrt.api.server.connections import MAX_IDLE_SECONDS, Connection, SlowCli
 from logitrt.api.server.limits import MAX_WORKER_THREADS
 from logitrt.api.server.metrics import Metrics
 from logitrt.api.server.serving.model import ServedModel
+from logitrt.api.server.settings import ServerSettings
 
 logger = logging.getLogger("logitrt")
 
@@ -30,27 +31,6 @@ logger = logging.getLogger("logitrt")
 # request. At Python's 5 ms, those waits would be most of a small request's time.
 _GIL_SWITCH_SECONDS = 0.0002
 _SECONDS_TO_SEND_ERRORS = 5  # after the shutdown timeout, so that cancelled requests can be told
-
-
-@dataclass(frozen=True)
-class ServerSettings:
-    served_model_name: str
-    host: str
-    port: int
-    api_key: str | None = field(repr=False)
-    max_queue: int
-    shutdown_timeout: float
-    client_timeout: float
-    stall_timeout: float
-    allow_weight_updates: bool
-
-    def __post_init__(self) -> None:
-        if self.api_key is not None and not self.api_key.strip():
-            raise ValueError("--api-key is empty; give a key, or leave it out to serve without one")
-        if self.allow_weight_updates and self.api_key is None:
-            raise ValueError(
-                "--allow-weight-updates needs --api-key: whoever can update the weights controls the model"
-            )
 
 
 def run_server(
@@ -67,15 +47,9 @@ def run_server(
         try:
             slow_clients = SlowClients(settings.client_timeout, metrics.record_dropped_client)
             metrics.watch(engine, slow_clients)
-            served = ServedModel(engine, settings.served_model_name, settings.max_queue)
+            served = ServedModel(engine, settings)
             served.tokenizer.warm_up()
-            app = build_app(
-                served,
-                metrics,
-                api_key=settings.api_key,
-                allow_weight_updates=settings.allow_weight_updates,
-                stall_timeout=settings.stall_timeout,
-            )
+            app = build_app(served, metrics)
             sys.setswitchinterval(_GIL_SWITCH_SECONDS)
             gc.freeze()  # or each full collection would stop every client, to look through all that we have imported
             _HttpServer(app, engine, slow_clients, settings).listen_and_serve(server_socket)
@@ -129,7 +103,7 @@ class _HttpServer(PooledServer):
             logger.warning("anyone who can reach %s can use this server; consider --api-key", address)
         server_socket.listen(self.config.backlog)
         url_host = f"[{address}]" if server_socket.family == socket.AF_INET6 else address
-        logger.info("serving %s at http://%s:%d", self._settings.served_model_name, url_host, port)
+        logger.info("serving %s at http://%s:%d", self._settings.served_model_names[0], url_host, port)
         self.run([server_socket])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

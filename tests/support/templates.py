@@ -10,6 +10,7 @@ from logitrt.api.server.app import build_app
 from logitrt.api.server.connections import Connection, SlowClients
 from logitrt.api.server.metrics import Metrics
 from logitrt.api.server.serving.model import ServedModel
+from logitrt.api.server.settings import ServerSettings
 
 _GENERATION_PROMPT = "{% if add_generation_prompt %}[assistant]{% endif %}"
 _TOOLS = "{% if tools %}[tools]{{ tools | map(attribute='function.name') | join(',') }}{% endif %}"
@@ -89,7 +90,7 @@ def with_templates(make_tokenizer, templates):
 
 
 @contextmanager
-def http_client(llm):
+def http_client(llm, **settings):
     """The server's routes over an open LLM, so that a test can change the template between requests."""
     import httpx
     import uvicorn
@@ -97,8 +98,8 @@ def http_client(llm):
     from logitrt.api.server.launch import PooledServer
 
     metrics = Metrics()
-    model = ServedModel(llm.engine, "tiny", max_queue=64)
-    app = build_app(model, metrics, api_key=None, allow_weight_updates=False, stall_timeout=60)
+    model = ServedModel(llm.engine, ServerSettings(**{"served_model_names": ("tiny",), "max_queue": 64, **settings}))
+    app = build_app(model, metrics)
     # The routes need the server's own connections, so this is a real server, in a thread.
     connection = partial(Connection, slow_clients=SlowClients(60, metrics.record_dropped_client))
     server = PooledServer(uvicorn.Config(app, http=connection, lifespan="off", ws="none", log_config=None))

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from logitrt.api.server import limits
-from logitrt.api.server.image_admission import ImageAdmission
+from logitrt.api.server.admission.images import ImageAdmission
 from support.image_prompts import ImageReference, data_url, file_of, message
 from support.vision_models import picture, save_vision_checkpoint
 

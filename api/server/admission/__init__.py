@@ -1,0 +1,1 @@
+"""What bounds the work and the memory of all requests together."""
