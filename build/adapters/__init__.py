@@ -1,0 +1,1 @@
+"""PEFT LoRA adapters: reading them, to merge into a model or to apply per request."""
