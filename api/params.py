@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from logitrt.api.inputs import validation
 
 _MAX_PENALTY = 1e9  # also the largest bias; no logit overflows with it
@@ -89,6 +91,7 @@ class SamplingParams:
         logit_bias: What to add to the logits of these token ids. Minus infinity bans a token.
         bad: Strings that may not be generated, as they are tokenised with and without a leading space.
         bad_token_ids: Tokens that may not be generated.
+        allowed_token_ids: The only tokens that may be generated. An end token is allowed only if it is listed.
         stop: Strings that end the text.
         stop_token_ids: Tokens that end the text, besides the end tokens.
         end_id: An end token to use in place of the model's.
@@ -104,7 +107,8 @@ class SamplingParams:
         logprobs: True or 0 gives each generated token's logprob and rank. A number k adds the k likeliest tokens.
         prompt_logprobs: The same for the prompt's tokens.
         logprobs_mode: "raw" gives the model's own distribution, which no setting above changes. "processed" gives the
-            distribution that was really sampled from. Prompt logprobs are always raw.
+            distribution that was really sampled from. It does not apply to the prompt.
+        prompt_logprobs_temperature: Divides the logits behind `prompt_logprobs`, as `score`'s `temperature` does.
     """
 
     max_tokens: int | None = 32
@@ -122,6 +126,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     bad: str | list[str] | None = None
     bad_token_ids: list[int] | None = None
+    allowed_token_ids: list[int] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     end_id: int | None = None
@@ -137,6 +142,7 @@ class SamplingParams:
     logprobs: bool | int | None = None
     prompt_logprobs: bool | int | None = None
     logprobs_mode: Literal["raw", "processed"] = "raw"
+    prompt_logprobs_temperature: float = 1.0
 
     def __post_init__(self) -> None:
         """Makes the checks that need no model. `generation/resolved_params.py` makes the others."""
@@ -174,6 +180,10 @@ class SamplingParams:
             validation.flag(name, getattr(self, name))
         validation.num_logprobs("logprobs", self.logprobs)
         validation.num_logprobs("prompt_logprobs", self.prompt_logprobs)
+        temperature = validation.number("prompt_logprobs_temperature", self.prompt_logprobs_temperature, 0)
+        if np.float32(temperature) == 0:  # the kernels divide by it as a float32
+            raise ValueError(f"prompt_logprobs_temperature must be above 0, not {temperature!r}")
+        self.prompt_logprobs_temperature = temperature
         if self.logprobs_mode not in ("raw", "processed"):
             raise ValueError(f"logprobs_mode must be 'raw' or 'processed', not {self.logprobs_mode!r}")
         if validation.strings("stop", self.stop) and not self.detokenize:

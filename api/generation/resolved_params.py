@@ -13,7 +13,7 @@ from logitrt.api.inputs import validation
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.params import SamplingParams
 from logitrt.plugins.logprobs.records import Full, LogprobSpec, SamplingSpec, record_dtype
-from logitrt.plugins.sampling.logits_processors import PROCESSORS_HEADER, pack_logits_processors
+from logitrt.plugins.sampling.logits_processors import PROCESSORS_HEADER, bitmask_of, pack_logits_processors
 from logitrt.runtime.messages import Grammar
 from logitrt.utils.arrays import Array
 
@@ -64,7 +64,9 @@ class ResolvedParams:
             self.logprob_spec = LogprobSpec(processed_top=top, full=generation_logits)
         else:
             self.logprob_spec = LogprobSpec(top=top, full=generation_logits)
-        self.prompt_logprob_spec = LogprobSpec(top=self.num_prompt_logprobs or 0, full=context_logits)
+        self.prompt_logprob_spec = LogprobSpec(
+            top=self.num_prompt_logprobs or 0, full=context_logits, temperature=params.prompt_logprobs_temperature
+        )
         # The first token is sampled at the prompt's last position, so its record holds what either one asks for.
         self.first_logprob_spec = self.logprob_spec._replace(
             top=max(self.logprob_spec.top, self.prompt_logprob_spec.top),
@@ -110,6 +112,7 @@ class ResolvedParams:
         if params.logit_bias:
             validation.token_ids("logit_bias", list(params.logit_bias), self._model_info.vocab_size)
         self._bad_sequences = bad_token_sequences(self._model_info, params)
+        self._allowed = self._allowed_bitmask()
         self.grammar = self._checked_grammar()
         self._min_tokens = min(params.min_tokens or 0, self._model_info.limits.max_seq_len)
         self._penalties = (
@@ -118,9 +121,19 @@ class ResolvedParams:
             params.frequency_penalty or 0.0,
         )
         has_penalties = self._penalties != _NO_PENALTIES
+        has_allowed_ids = self._allowed is not None
         self.has_logits_processors = any(
-            (has_penalties, params.logit_bias, self._min_tokens, self._bad_sequences, self.grammar)
+            (has_penalties, params.logit_bias, self._min_tokens, self._bad_sequences, has_allowed_ids, self.grammar)
         )
+
+    def _allowed_bitmask(self) -> Array | None:
+        if self.params.allowed_token_ids is None:
+            return None
+        vocab_size = self._model_info.vocab_size
+        allowed_ids = validation.token_ids("allowed_token_ids", self.params.allowed_token_ids, vocab_size)
+        if not allowed_ids:
+            raise ValueError("allowed_token_ids must not be empty; use None to allow every token")
+        return bitmask_of(allowed_ids, vocab_size)
 
     def _checked_grammar(self) -> Grammar | None:
         name = "guided_decoding"
@@ -145,7 +158,13 @@ class ResolvedParams:
     @cached_property
     def _packed_for_no_prompt(self) -> Array:
         return pack_logits_processors(
-            0, self._penalties, self.params.logit_bias, self._min_tokens, self.stop_ids, self._bad_sequences
+            0,
+            self._penalties,
+            self.params.logit_bias,
+            self._min_tokens,
+            self.stop_ids,
+            self._bad_sequences,
+            self._allowed,
         )
 
 

@@ -1,15 +1,20 @@
-// The logits processors: logit bias, penalties, banned tokens and a grammar's bitmask.
+// The logits processors: logit bias, penalties, banned and allowed tokens, and a grammar's bitmask.
 // logits_processors.py packs a request's processors into words, and does the same work in NumPy.
 #pragma once
 
 #include <sampling/row.cuh>
+
+// A null bitmask allows every token.
+__device__ inline bool allows(const u32* bitmask, int id) { return !bitmask || bitmask[id / 32] >> id % 32 & 1; }
 
 // Writes the processed logits to `out`. The whole block calls this.
 // `history` is the sequence's `length` tokens so far. The biases in `processors` are overwritten.
 __device__ inline void apply_logits_processors(const float* logits, int vocab_size, int* processors, const u32* bitmask,
                                                const int* history, int length, float* out) {
   ProcessorsHeader header = *(const ProcessorsHeader*)processors;
-  int* biased_ids = processors + sizeof(ProcessorsHeader) / 4;
+  int* after_header = processors + sizeof(ProcessorsHeader) / 4;
+  const u32* allowed = header.num_allowed_words ? (const u32*)after_header : nullptr;
+  int* biased_ids = after_header + header.num_allowed_words;
   float* biases = (float*)biased_ids + header.num_biases;
   const int* stop_ids = biased_ids + 2 * header.num_biases;
   const int* bad_bounds = stop_ids + header.num_stop_ids;
@@ -32,8 +37,7 @@ __device__ inline void apply_logits_processors(const float* logits, int vocab_si
     u32 count = has_penalties ? counts[id] : 0;
     if (count) logit = logit < 0.0f ? logit * header.repetition : logit / header.repetition;
     if (count > 1) logit -= header.presence + header.frequency * (count / 2);
-    bool is_masked = bitmask && !(bitmask[id / 32] >> id % 32 & 1);
-    return is_masked ? MINUS_INFINITY : logit;
+    return allows(allowed, id) && allows(bitmask, id) ? logit : MINUS_INFINITY;
   };
 
   // A bias comes before the penalties, and filling `out` destroys the counts. So the biased tokens are done first,

@@ -1,11 +1,12 @@
-"""Logits processors, which change a row's logits before sampling: bias, then penalties, then bans and a bitmask.
+"""Logits processors, which change a row's logits before sampling: bias, then penalties, then bans and bitmasks.
 
 They read the tokens so far from a history that the sampler itself extends, so the host can stay a step ahead.
 A request's processors are packed into 32-bit words, which `logits_processors.cuh` reads too:
 
     the repetition, presence and frequency penalties, as floats
     the prompt's length, and the length before which no stop token may be sampled
-    the numbers of biased tokens, of stop tokens and of bad sequences
+    the numbers of biased tokens, of stop tokens and of bad sequences, and the length of the next section
+    a bitmask of the allowed tokens, if the request lists them
     the biased tokens, and then their biases as floats
     the stop tokens
     the offset of each bad sequence, and of the end of the last
@@ -32,6 +33,7 @@ PROCESSORS_HEADER = np.dtype(
         ("num_biases", "i4"),
         ("num_stop_ids", "i4"),
         ("num_bad_sequences", "i4"),
+        ("num_allowed_words", "i4"),
     ]
 )
 _PENALTY_WORDS = column_of(PROCESSORS_HEADER, "prompt_length")
@@ -48,8 +50,12 @@ def pack_logits_processors(
     min_tokens: int = 0,
     stop_ids: Collection[int] = (),
     bad: Sequence[Sequence[int]] = (),
+    allowed: Array | None = None,
 ) -> Array:
-    """`penalties` are repetition, presence and frequency. No `bad` sequence may be completed."""
+    """`penalties` are repetition, presence and frequency. No `bad` sequence may be completed.
+
+    `allowed`, from `bitmask_of`, bans every token that it leaves out.
+    """
     biases = dict(bias or {})
     bad_sequences = []
     for sequence in bad:
@@ -58,6 +64,7 @@ def pack_logits_processors(
         elif len(sequence) > 1:
             bad_sequences.append(sequence)
     stops = sorted(stop_ids) if min_tokens else []
+    allowed_words = [] if allowed is None else allowed.tolist()
     words = [
         *_float_words(penalties),
         prompt_length,
@@ -65,6 +72,8 @@ def pack_logits_processors(
         len(biases),
         len(stops),
         len(bad_sequences),
+        len(allowed_words),
+        *allowed_words,
         *biases,
         *_float_words(list(biases.values())),
         *stops,
@@ -83,13 +92,21 @@ def mask_words(vocab_size: int) -> int:
     return ceil_div(vocab_size, 32)
 
 
+def bitmask_of(token_ids: Collection[int], vocab_size: int) -> Array:
+    """The bitmask that allows only these tokens."""
+    is_allowed = np.zeros(32 * mask_words(vocab_size), bool)
+    is_allowed[list(token_ids)] = True
+    return np.packbits(is_allowed, bitorder="little").view(np.int32)
+
+
 def apply_logits_processors(logits: Array, processors: Array, masked: bool, history: Array) -> Array:
     """Returns a processed copy of `logits`. `history` is the prompt, and then the tokens sampled so far."""
     repetition, presence, frequency = processors[:_PENALTY_WORDS].view(np.float32)
-    prompt_length, min_length, num_biases, num_stops, num_bad = processors[_PENALTY_WORDS:_HEADER_WORDS].tolist()
-    starts = accumulate([_HEADER_WORDS, num_biases, num_biases, num_stops, num_bad + 1])
+    lengths = processors[_PENALTY_WORDS:_HEADER_WORDS].tolist()
+    prompt_length, min_length, num_biases, num_stops, num_bad, num_allowed_words = lengths
+    starts = accumulate([_HEADER_WORDS, num_allowed_words, num_biases, num_biases, num_stops, num_bad + 1])
     sections = [processors[start:stop] for start, stop in pairwise([*starts, None])]
-    biased_ids, biases, stop_ids, bad_bounds, bad_tokens = sections
+    allowed, biased_ids, biases, stop_ids, bad_bounds, bad_tokens = sections
 
     logits = logits.copy()
     logits[biased_ids] += biases.view(np.float32)
@@ -103,11 +120,16 @@ def apply_logits_processors(logits: Array, processors: Array, masked: bool, hist
     if len(history) < min_length:
         logits[stop_ids] = -np.inf
     _ban_bad_sequences(logits, bad_bounds, bad_tokens, history)
+    if num_allowed_words:
+        _apply_bitmask(logits, allowed)
     if masked:
-        bitmask = processors[-mask_words(len(logits)) :]
-        mask_bias = _BIAS_OF_BYTE.take(bitmask.view(np.uint8), axis=0).ravel()
-        logits += mask_bias[: len(logits)]
+        _apply_bitmask(logits, processors[-mask_words(len(logits)) :])
     return logits
+
+
+def _apply_bitmask(logits: Array, bitmask: Array) -> None:
+    mask_bias = _BIAS_OF_BYTE.take(bitmask.view(np.uint8), axis=0).ravel()
+    logits += mask_bias[: len(logits)]
 
 
 def _ban_bad_sequences(logits: Array, bounds: Array, tokens: Array, history: Array) -> None:
