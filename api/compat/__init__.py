@@ -1,0 +1,1 @@
+"""The arguments of other engines' scripts that are not ours, and what becomes of each."""
