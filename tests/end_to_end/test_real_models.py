@@ -119,7 +119,7 @@ def test_pythias_softmax_covers_its_whole_head_in_memory_that_does_not_grow_with
     whole = llm.generate("Hi", SamplingParams(max_tokens=1, logprobs=50304)).outputs[0].logprobs[0]
     assert sum(np.exp(entry.logprob) for entry in whole.values()) == pytest.approx(1, abs=1e-5)
     assert whole[50300].decoded_token == "token_id:50300"
-    rows, head = [], llm.engine.executor.lm_head
+    rows, head = [], llm.engine.executor.network.lm_head
     run, head.run = head.run, lambda names, feed: rows.append(len(feed["hidden"])) or run(names, feed)
     tracemalloc.start()
     llm.generate(random_ids(2048), SamplingParams(max_tokens=0, prompt_logprobs=20))

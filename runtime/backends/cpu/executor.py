@@ -1,23 +1,18 @@
 """The CPU back end: the dense stages in ONNX Runtime, in fp32, with the plugins' NumPy versions between them."""
 
-import shutil
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from tempfile import mkdtemp
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnxruntime
 
 from logitrt.build.engine.folder import EngineFolder
-from logitrt.build.engine.manifest import WEIGHTS, Manifest
+from logitrt.build.engine.manifest import Manifest
 from logitrt.build.graphs.onnx_attention import attend_tiles_graph
-from logitrt.build.graphs.onnx_cpu import cpu_stage_graph
 from logitrt.build.model.spec import ModelSpec
-from logitrt.build.model.stages import Stage, body_stages
 from logitrt.build.weights.safetensors_io import StoredTensor, read_tensors
 from logitrt.build.weights.update import Update, is_partial, write_updated
 from logitrt.plugins.attention.cpu import Attention, BlockThreads
@@ -27,11 +22,10 @@ from logitrt.plugins.lm_head import compute_records
 from logitrt.plugins.logprobs.cpu import shape_logits
 from logitrt.plugins.logprobs.records import record_bounds
 from logitrt.runtime.backends.base import Limits, LmHeadBatch, Pace
-from logitrt.runtime.backends.cpu import step_graph
-from logitrt.runtime.backends.cpu.embedding import FileEmbedding
+from logitrt.runtime.backends.cpu.network import Network
 from logitrt.runtime.backends.cpu.sessions import open_one_thread_session, open_sessions, shrinking_run_options
+from logitrt.runtime.backends.cpu.staging import StagedUpdates, temporary_weight_file
 from logitrt.runtime.backends.cpu.threads import StepThreads
-from logitrt.runtime.backends.cpu.tower import CpuTower
 from logitrt.runtime.backends.image_features import ImageFeatures
 from logitrt.runtime.config import EngineOptions
 from logitrt.utils import resources
@@ -99,9 +93,10 @@ class OnnxRuntimeExecutor:
     def __init__(self, engine: EngineFolder, options: EngineOptions) -> None:
         self._spec = spec = engine.spec
         requested = _requested_limits(engine.manifest, options)
-        self._deterministic = options.deterministic
+        self._options = options
         self._engine = engine
-        self._files = ExitStack()  # those of the weights in use
+        self._network: Network | None = None  # None from a sleep at level 2 until every weight has been written
+        self._staged = StagedUpdates()  # what has been written so far
         with ExitStack() as files:
             self._load(engine.weights, files)
 
@@ -111,72 +106,80 @@ class OnnxRuntimeExecutor:
         self.step_sizes = [size for size in _STEP_SIZES if size <= requested.max_num_tokens]
         self._layer_shapes = [layer.attention for layer in spec.layers]
         self._distinct_shapes = spec.attention_shapes
-        self._pools = [new_pool(shape, kv_tokens) for shape in self._layer_shapes]
         self._threads = StepThreads()
+        (self._attention_session,) = open_sessions(
+            [attend_tiles_graph(spec.attention_cap)], engine.weights["embedding.weight"].path, four_bit=False
+        )
         self._block_threads = None if options.deterministic else _block_threads(engine, self._threads)
-        self._table = np.zeros(requested.table_size, np.int32)
-        self._last_tokens = np.zeros(requested.max_batch_size, np.int32)
-        self._histories = np.zeros((requested.max_batch_size, requested.max_seq_len + 1), np.int32)
+        self.wake_up()
+
+    @property
+    def network(self) -> Network:
+        assert self._network, "no step runs until every weight has been written"
+        return self._network
 
     def _load(self, weights: Mapping[str, StoredTensor], files: ExitStack) -> None:
-        """Everything is read before anything is replaced, so a failure leaves the old weights in use.
-
-        On success, the executor takes over what `files` holds.
-        """
-        spec = self._spec
-        graphs = [
-            cpu_stage_graph(stage, index, spec, weights, self._deterministic)
-            for index, stage in enumerate([*body_stages(spec), Stage.LM_HEAD])
-        ]
-        graphs.append(attend_tiles_graph(spec.attention_cap))
-        num_common_graphs = len(graphs)
-        for layer in range(1, spec.num_deepstack_layers + 1):
-            graphs.append(cpu_stage_graph(Stage.FIRST, layer, spec, weights, self._deterministic))
-        # The step graph rounds differently from the stages, so results would depend on the size of the step.
-        wants_step_graph = not self._deterministic and step_graph.is_worthwhile(spec) and step_graph.is_supported(spec)
-        new_step_graph = step_graph.StepGraph(spec, weights) if wants_step_graph else None
-        sessions = open_sessions(graphs, weights["embedding.weight"].path, four_bit=bool(spec.four_bit_group))
-        embedding = files.enter_context(closing(FileEmbedding(weights["embedding.weight"])))
-        position_embedding = weights["positions.weight"].map().copy() if spec.learned_positions else None
-        qk_norms = [
-            weights[f"layers.{layer}.qk_norm.weight"].map().astype(np.float32) if spec.qk_norm else None
-            for layer in range(spec.num_layers)
-        ]
-        tower = files.enter_context(closing(CpuTower(spec.vision, weights))) if spec.vision else None
-        weights["embedding.weight"].check_unchanged()
-
-        *self._stages, self.lm_head, self._attention_session = sessions[:num_common_graphs]
-        self._deepstack_stages = dict(enumerate(sessions[num_common_graphs:], 1))  # by the layer that each starts
-        if tower:
-            self.image_features = self.image_features or ImageFeatures(tower)
-            self.image_features.tower = tower
-            self.image_features.clear()
-        self._step_graph = new_step_graph
-        self._weights = weights
-        self._embedding = embedding
-        self._position_embedding = position_embedding
-        self._qk_norms = qk_norms
-        self._files.close()
-        self._files = files.pop_all()
+        """Everything is read before anything is replaced, so a failure leaves the old weights in use."""
+        network = Network(self._spec, weights, self._options, files)
+        self._drop_weights()
+        self._network = network
+        if network.tower:
+            self.image_features = self.image_features or ImageFeatures(network.tower)
+            self.image_features.tower = network.tower
         resources.release_freed_memory()
 
+    def _drop_weights(self) -> None:
+        if self._network:
+            self._network.close()
+        self._network = None
+        self._staged.clear()
+        if self.image_features:
+            self.image_features.clear()
+
     def update_weights(self, update: Update) -> None:
-        """Sessions hold their weights prepacked, so they are opened again, from a file that must outlive them."""
-        old_weights = self._weights
-        if old_weights is self._engine.weights and is_partial(update, old_weights):
-            old_weights = self._engine.reopen_weights()
+        """The network is opened again, from a file that must outlive it."""
+        old_weights = self._network.weights if self._network else self._engine.weights
+        combined = self._staged.followed_by(update)
+        if is_partial(combined, old_weights):
+            if not self._network:
+                self._staged.keep(update, self._spec.weight_shapes)
+                return
+            if old_weights is self._engine.weights:
+                old_weights = self._engine.reopen_weights()
         with ExitStack() as files:
-            folder = mkdtemp(prefix="logitrt-weights-")  # a forked child would delete a TemporaryDirectory on exit
-            files.callback(shutil.rmtree, folder, ignore_errors=True)
-            path = Path(folder) / WEIGHTS
-            write_updated(old_weights, update, path)
+            path = temporary_weight_file(files)
+            write_updated(old_weights, combined, path)
             self._load(read_tensors(path), files)
+
+    def sleep(self, level: int) -> None:
+        """The host is the device, so level 1 leaves the weights where they are."""
+        self._pools: list[Array] = []
+        self._table = self._last_tokens = self._histories = np.empty(0, np.int32)
+        vars(self).pop("_hidden_states", None)  # a step that failed leaves it
+        if self.image_features:
+            self.image_features.clear()
+        if level == 2:
+            self._drop_weights()
+        self._release_arena()
+        resources.release_freed_memory()
+
+    def wake_up(self) -> None:
+        limits = self.limits
+        try:
+            pools = [new_pool(shape, limits.kv_tokens) for shape in self._layer_shapes]
+        except OSError as error:
+            raise MemoryError(f"no memory is left for the K/V pool of {limits.kv_tokens:,} tokens: {error}") from None
+        self._table = np.zeros(limits.table_size, np.int32)
+        self._last_tokens = np.zeros(limits.max_batch_size, np.int32)
+        self._histories = np.zeros((limits.max_batch_size, limits.max_seq_len + 1), np.int32)
+        self._pools = pools
 
     def forward(self, batch: Batch) -> None:
         self._table[batch.table_edits[:, 0]] = batch.table_edits[:, 1]
         features = self._features_of(batch) if batch.images else None
         inputs = self._embed(batch, features)
-        hidden = self._step_graph.run(batch, inputs, self._table, self._pools) if self._step_graph else None
+        step_graph = self.network.step_graph
+        hidden = step_graph.run(batch, inputs, self._table, self._pools) if step_graph else None
         if hidden is None:
             self._hidden_states = self.run_in_stages(batch, inputs, features)
         else:
@@ -196,35 +199,36 @@ class OnnxRuntimeExecutor:
         ids = np.where(ids < 0, self._last_tokens[batch.tokens[:, REQ_INDEX]], ids)  # see `LAST_SAMPLED`
         if features:
             ids[features.token_indices] = 0  # the placeholder may lie outside the vocabulary
-        embedded = self._embedding.rows(ids) * np.float32(spec.embedding_scale)
+        embedded = self.network.embedding.rows(ids) * np.float32(spec.embedding_scale)
         if features:
             embedded[features.token_indices] = features.vectors[:, 0]
         if spec.projected_size:
             inputs = {"embedded": embedded, "residual": np.zeros((len(ids), spec.hidden_size), np.float32)}
         else:
             inputs = {"residual": embedded}
-        if self._position_embedding is not None:
-            inputs["residual"] += self._position_embedding[batch.tokens[:, POSITION]].astype(np.float32)
+        if self.network.position_embedding is not None:
+            inputs["residual"] += self.network.position_embedding[batch.tokens[:, POSITION]].astype(np.float32)
         return inputs
 
     def run_in_stages(self, batch: Batch, inputs: dict[str, Array], features: StepFeatures | None) -> HiddenStates:
         """Runs all but the last stage. That one feeds only the lm_head, so it runs later, on the rows that need it."""
+        network = self.network
         attend_tiles = partial(_run_attention, self._attention_session)
         attention = {
             shape: Attention(shape, batch, self._table, attend_tiles, self._block_threads)
             for shape in self._distinct_shapes
         }
         for layer, shape in enumerate(self._layer_shapes):
-            qkv, *next_residual = self._stages[layer].run(None, inputs)
+            qkv, *next_residual = network.stages[layer].run(None, inputs)
             residual = next_residual[0] if next_residual else inputs["residual"]  # the first stage may not change it
-            if features and layer in self._deepstack_stages:
+            if features and layer in network.deepstack_stages:
                 self._add_deepstack(features, layer, residual, qkv)
             scale = self._spec.layer(layer).attention_scale
-            attended = attention[shape](qkv, self._pools[layer], scale, self._qk_norms[layer])
+            attended = attention[shape](qkv, self._pools[layer], scale, network.qk_norms[layer])
             inputs = {"residual": residual, "attended": attended}
 
         def run_last_stage(indices: Array) -> Array:
-            (hidden,) = self._stages[-1].run(None, {name: array[indices] for name, array in inputs.items()})
+            (hidden,) = network.stages[-1].run(None, {name: array[indices] for name, array in inputs.items()})
             return hidden
 
         return run_last_stage
@@ -233,7 +237,7 @@ class OnnxRuntimeExecutor:
         """Adds to the image tokens' input of `layer`. Their `qkv` came from the old input, so it is made again."""
         tokens = features.token_indices
         residual[tokens] += features.vectors[:, layer]
-        (qkv[tokens],) = self._deepstack_stages[layer].run(None, {"residual": residual[tokens]})
+        (qkv[tokens],) = self.network.deepstack_stages[layer].run(None, {"residual": residual[tokens]})
 
     def sample(self, rows: LmHeadBatch) -> Callable[[], Array]:
         hidden_states = self._hidden_states
@@ -244,7 +248,7 @@ class OnnxRuntimeExecutor:
         records = np.zeros(bounds[-1], np.int32)
         for start in range(0, len(rows.lm_head_rows), LM_HEAD_TILE_ROWS):
             tile = rows.lm_head_rows[start : start + LM_HEAD_TILE_ROWS]
-            (logits,) = self.lm_head.run(None, {"hidden": hidden_states(tile["logits_index"])})
+            (logits,) = self.network.lm_head.run(None, {"hidden": hidden_states(tile["logits_index"])})
             shape_logits(logits, self._spec.logit_scale, self._spec.logit_cap)
             self._write_records(records, bounds[start : start + len(tile) + 1], logits, tile, rows)
         return lambda: records
@@ -270,19 +274,9 @@ class OnnxRuntimeExecutor:
         self._threads.map(write, [slice(start, min(start + _ROWS_PER_PART, len(tile))) for start in starts])
 
     def close(self) -> None:
-        self._stages = []
-        self._deepstack_stages = {}
-        if self.image_features:
-            self.image_features.clear()
-        self._pools = []
-        self.lm_head = None
-        self._step_graph = None
-        self._position_embedding = None
-        del self._table, self._histories
-        self._files.close()
+        self.sleep(level=2)
         self._threads.close()
         self._block_threads = None
-        self._release_arena()
         self._attention_session = None
 
     def _release_arena(self) -> None:

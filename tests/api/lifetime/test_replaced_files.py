@@ -11,7 +11,7 @@ from logitrt import LLM, SamplingParams
 from logitrt.api.errors import EngineError
 from logitrt.build.builder import build_engine, open_model
 from logitrt.build.engine.manifest import WEIGHTS
-from logitrt.runtime.backends.cpu import executor
+from logitrt.runtime.backends.cpu import network
 from support.checkpoints import CONFIGS
 from support.reference import assert_matches, random_ids
 
@@ -129,13 +129,13 @@ def test_a_file_that_is_read_late_is_checked(engine, tmp_path, change):
 
 
 def test_weights_that_change_during_loading_are_refused(engine, other, monkeypatch):
-    open_sessions = executor.open_sessions
+    open_sessions = network.open_sessions
 
     def replace_first(*arguments, **options):
         os.utime(shutil.copyfile(other / WEIGHTS, engine / WEIGHTS), (1, 1))
         return open_sessions(*arguments, **options)
 
-    monkeypatch.setattr(executor, "open_sessions", replace_first)
+    monkeypatch.setattr(network, "open_sessions", replace_first)
     with pytest.raises(ValueError, match="changed while it was in use"):
         LLM(engine, backend="onnxruntime")
 

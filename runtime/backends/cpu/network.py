@@ -1,0 +1,52 @@
+"""All that the CPU back end makes from one file of weights."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from logitrt.build.graphs.onnx_cpu import cpu_stage_graph
+from logitrt.build.model.spec import ModelSpec
+from logitrt.build.model.stages import Stage, body_stages
+from logitrt.build.weights.safetensors_io import StoredTensor
+from logitrt.runtime.backends.cpu import step_graph
+from logitrt.runtime.backends.cpu.embedding import FileEmbedding
+from logitrt.runtime.backends.cpu.sessions import open_sessions
+from logitrt.runtime.backends.cpu.tower import CpuTower
+from logitrt.runtime.config import EngineOptions
+
+
+class Network:
+    """Sessions hold their weights prepacked, so new weights need a new network."""
+
+    def __init__(
+        self, spec: ModelSpec, weights: Mapping[str, StoredTensor], options: EngineOptions, files: ExitStack
+    ) -> None:
+        """On success, it takes over what `files` holds."""
+        self.weights = weights
+        stages = [*enumerate([*body_stages(spec), Stage.LM_HEAD])]
+        deepstack_stages = [(layer, Stage.FIRST) for layer in range(1, spec.num_deepstack_layers + 1)]
+        graphs = [
+            cpu_stage_graph(stage, index, spec, weights, options.deterministic)
+            for index, stage in stages + deepstack_stages
+        ]
+        # The step graph rounds differently from the stages, so results would depend on the size of the step.
+        has_step_graph = not options.deterministic and step_graph.is_worthwhile(spec) and step_graph.is_supported(spec)
+        self.step_graph = step_graph.StepGraph(spec, weights) if has_step_graph else None
+        sessions = open_sessions(graphs, weights["embedding.weight"].path, four_bit=bool(spec.four_bit_group))
+        *self.stages, self.lm_head = sessions[: len(stages)]
+        self.deepstack_stages = dict(enumerate(sessions[len(stages) :], 1))  # by the layer that each starts
+        self.embedding = files.enter_context(closing(FileEmbedding(weights["embedding.weight"])))
+        self.position_embedding = weights["positions.weight"].map().copy() if spec.learned_positions else None
+        self.qk_norms = [
+            weights[f"layers.{layer}.qk_norm.weight"].map().astype(np.float32) if spec.qk_norm else None
+            for layer in range(spec.num_layers)
+        ]
+        self.tower = files.enter_context(closing(CpuTower(spec.vision, weights))) if spec.vision else None
+        weights["embedding.weight"].check_unchanged()
+        self._files = files.pop_all()
+
+    def close(self) -> None:
+        """Frees the weights even if something, such as a traceback, still refers to the network."""
+        self._files.close()
+        vars(self).clear()
