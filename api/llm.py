@@ -18,8 +18,10 @@ from logitrt.api.inputs.chat import RenderedChat, chat_prompt
 from logitrt.api.inputs.conversation import Conversation, as_conversations
 from logitrt.api.inputs.images.sources import strings_as_paths
 from logitrt.api.inputs.prompts import PromptInput, TextOrIds, as_batch
+from logitrt.api.lora import LoRARequest, LoRARequests
 from logitrt.api.outputs import RequestOutput
 from logitrt.api.params import KvCacheConfig, SamplingParams
+from logitrt.api.scopes import CacheSalts
 from logitrt.api.scoring.chat import ChatScore
 from logitrt.api.scoring.choose import Choice
 from logitrt.api.scoring.options import ScoreOptions, SelectedIds
@@ -52,6 +54,10 @@ class LLM:
     `{"type": "image_url", "image_url": {"url": …}}`. An image is a Pillow image, a path, a file's bytes, a uint8 array
     or a `data:` URL. No other URL is fetched.
 
+    Every method that runs inputs takes `lora_request` and `cache_salt`: one for all the inputs, or a list with one or
+    None for each. A `LoRARequest` names an adapter. A salt is a string, which a prompt's dict may also hold as
+    "cache_salt". Inputs share the cache only if they have the same adapter and the same salt.
+
     Args:
         model: A hub name, a checkpoint folder or an engine folder.
         tokenizer: A hub name, a folder or a transformers tokenizer, to use in place of the model's own.
@@ -64,6 +70,10 @@ class LLM:
         kv_cache_config: The size of the K/V cache, and whether prefixes are reused.
         use_cuda_graph: Whether GPU steps run as CUDA graphs. It changes only the speed.
         deterministic: Whether each result has the same bits in any batch.
+        enable_lora: Whether requests may have a `lora_request`.
+        max_loras: The most different adapters in one step; requests with others wait.
+        max_lora_rank: The highest rank that an adapter may have.
+        seed: Seeds the requests that have no seed of their own, each differently, in the order that they are made.
         enable_trtllm_sampler, enable_chunked_prefill: Accepted for TensorRT-LLM's scripts. They change nothing.
     """
 
@@ -131,6 +141,8 @@ class LLM:
         *,
         logprobs: bool | int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> RequestOutput: ...
 
     @overload
@@ -141,6 +153,8 @@ class LLM:
         *,
         logprobs: bool | int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> list[RequestOutput]: ...
 
     def generate(
@@ -150,6 +164,8 @@ class LLM:
         *,
         logprobs: bool | int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> RequestOutput | list[RequestOutput]:
         """Continues each prompt, and waits for all of them. One prompt gives one result, and a list gives a list.
 
@@ -165,12 +181,20 @@ class LLM:
         """
         prompts, is_single = as_batch("inputs", inputs)
         with strings_as_paths():
-            job = self._engine.prepare_generate(prompts, sampling_params, logprobs=logprobs)
+            job = self._engine.prepare_generate(
+                prompts, sampling_params, logprobs=logprobs, lora_request=lora_request, cache_salt=cache_salt
+            )
         outputs = job.run(use_tqdm)
         return outputs[0] if is_single else outputs
 
     def generate_async(
-        self, input: PromptInput, sampling_params: SamplingParams | None = None, streaming: bool = False
+        self,
+        input: PromptInput,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+        *,
+        lora_request: LoRARequest | None = None,
+        cache_salt: str | None = None,
     ) -> RequestOutput:
         """Starts one prompt, and returns at once. Wait for the result with `result()` or `await`.
 
@@ -183,7 +207,9 @@ class LLM:
             raise ValueError("generate_async takes one prompt; call it once for each, or use generate")
         streaming = validation.flag("streaming", streaming)
         with strings_as_paths():
-            job = self._engine.prepare_generate(prompts, sampling_params, streaming=streaming)
+            job = self._engine.prepare_generate(
+                prompts, sampling_params, streaming=streaming, lora_request=lora_request, cache_salt=cache_salt
+            )
         (output,) = job.start(owner=self)
         return output
 
@@ -195,6 +221,8 @@ class LLM:
         *,
         logprobs: bool | int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -208,6 +236,8 @@ class LLM:
         *,
         logprobs: bool | int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -220,6 +250,8 @@ class LLM:
         *,
         logprobs: bool | int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -249,7 +281,13 @@ class LLM:
                 raise ValueError(f"conversation {index}: {error}") from None
         with strings_as_paths():
             job = self._engine.prepare_generate(
-                prompts, sampling_params, logprobs=logprobs, tools=checked_tools, has_special_tokens=True
+                prompts,
+                sampling_params,
+                logprobs=logprobs,
+                tools=checked_tools,
+                has_special_tokens=True,
+                lora_request=lora_request,
+                cache_salt=cache_salt,
             )
         outputs = job.run(use_tqdm)
         return outputs[0] if is_single else outputs
@@ -269,6 +307,8 @@ class LLM:
         window: int | None = None,
         stride: int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> Score: ...
 
     @overload
@@ -286,6 +326,8 @@ class LLM:
         window: int | None = None,
         stride: int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> list[Score]: ...
 
     def score(
@@ -302,6 +344,8 @@ class LLM:
         window: int | None = None,
         stride: int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> Score | list[Score]:
         """The logprobs of given text or ids. One sequence gives a `Score`, and a list gives a list.
 
@@ -338,7 +382,14 @@ class LLM:
         )
         items, is_single = as_batch("sequences", sequences)
         with strings_as_paths():
-            scores = self._engine.score(items[0] if is_single else items, context, options, use_tqdm)
+            scores = self._engine.score(
+                items[0] if is_single else items,
+                context,
+                options,
+                use_tqdm,
+                lora_request=lora_request,
+                cache_salt=cache_salt,
+            )
         return scores[0] if is_single else scores
 
     @overload
@@ -358,6 +409,8 @@ class LLM:
         window: int | None = None,
         stride: int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> ChatScore: ...
 
     @overload
@@ -377,6 +430,8 @@ class LLM:
         window: int | None = None,
         stride: int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> list[ChatScore]: ...
 
     def score_chat(
@@ -395,6 +450,8 @@ class LLM:
         window: int | None = None,
         stride: int | None = None,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> ChatScore | list[ChatScore]:
         """The logprobs of the assistant's messages. One conversation gives a `ChatScore`, and a list gives a list.
 
@@ -422,7 +479,9 @@ class LLM:
             {"messages": each, "tools": tools, "chat_template_kwargs": chat_template_kwargs} for each in conversations
         ]
         with strings_as_paths():
-            job = self._engine.prepare_score_chat(items, turns, options)
+            job = self._engine.prepare_score_chat(
+                items, turns, options, lora_request=lora_request, cache_salt=cache_salt
+            )
         scores = job.run(use_tqdm)
         return scores[0] if is_single else scores
 
@@ -436,6 +495,8 @@ class LLM:
         end: str | None = None,
         add_special_tokens: bool = True,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> Choice: ...
 
     @overload
@@ -448,6 +509,8 @@ class LLM:
         end: str | None = None,
         add_special_tokens: bool = True,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> list[Choice]: ...
 
     def choose(
@@ -459,6 +522,8 @@ class LLM:
         end: str | None = None,
         add_special_tokens: bool = True,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> Choice | list[Choice]:
         """Picks the likeliest of several continuations of `context`. A tie goes to the first.
 
@@ -478,7 +543,13 @@ class LLM:
         contexts, is_single = as_contexts(context)
         with strings_as_paths():
             job = self._engine.prepare_choose(
-                contexts, choices, method=method, end=end, add_special_tokens=add_special_tokens
+                contexts,
+                choices,
+                method=method,
+                end=end,
+                add_special_tokens=add_special_tokens,
+                lora_request=lora_request,
+                cache_salt=cache_salt,
             )
         results = job.run(False if is_single and use_tqdm is None else use_tqdm)
         if warning := next((result.warning for result in results if result.warning), None):
@@ -494,6 +565,8 @@ class LLM:
         temperature: float = 1.0,
         add_special_tokens: bool = True,
         use_tqdm: bool | None = None,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> Array:
         """The logprobs of the token after each prompt, as a float32 array with a row for each prompt.
 
@@ -507,7 +580,12 @@ class LLM:
         items, is_single = as_batch("prompts", prompts)
         with strings_as_paths():
             job = self._engine.prepare_next_token(
-                items, token_ids, temperature=temperature, add_special_tokens=add_special_tokens
+                items,
+                token_ids,
+                temperature=temperature,
+                add_special_tokens=add_special_tokens,
+                lora_request=lora_request,
+                cache_salt=cache_salt,
             )
         table = job.run(use_tqdm)
         return table[0] if is_single else table

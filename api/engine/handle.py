@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from logitrt.api.adapters import AdapterCache
 from logitrt.api.engine.dispatcher import Dispatcher
 from logitrt.api.engine.generation_job import GenerationJob
 from logitrt.api.engine.scoring_job import Result, ScoringJob
@@ -14,7 +15,9 @@ from logitrt.api.generation.tool_calls import Tools
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.prompts import PromptInput, read_prompts
 from logitrt.api.inputs.tokenizer import Tokenizer
+from logitrt.api.lora import LoRARequest, LoRARequests
 from logitrt.api.params import SamplingParams
+from logitrt.api.scopes import CacheSalts, CallScopes, Scope
 from logitrt.api.scoring.chat import ChatScore
 from logitrt.api.scoring.choose import Choice
 from logitrt.api.scoring.compare import Slice
@@ -41,10 +44,17 @@ class EngineHandle:
     Work has two stages. A `prepare_` method checks and tokenises its inputs, raises `ValueError` for a bad one, and
     returns a job that has not started. The caller can then look at the job's size before it starts the job. Preparing
     may take long, and starting never waits, so a server prepares in a thread and starts on its event loop.
+
+    `lora_request` and `cache_salt` are each one for all the inputs, or a list with one or None for each.
     """
 
     def __init__(
-        self, folder: EngineFolder, tokenizer: Tokenizer | None, dispatcher: Dispatcher, dtype: str | None
+        self,
+        folder: EngineFolder,
+        tokenizer: Tokenizer | None,
+        dispatcher: Dispatcher,
+        dtype: str | None,
+        seed: int | None = None,
     ) -> None:
         self.folder = folder
         self.path = folder.path
@@ -55,11 +65,19 @@ class EngineHandle:
         self.load = dispatcher.load
         self._pid = os.getpid()
         self._dispatcher = dispatcher
-        self._input_processor = InputProcessor(self.model_info, dispatcher.new_request_id, dispatcher.cancel)
+        self._input_processor = InputProcessor(self.model_info, dispatcher.new_request_id, dispatcher.cancel, seed)
+        self._adapters = AdapterCache(self.model_info)
 
     def check_process(self) -> None:
         """Raises `EngineError` in a forked child, as does every method that needs the engine."""
         check_not_forked(self._pid)
+
+    def pin_adapter(self, name: str, path: str | os.PathLike[str]) -> LoRARequest:
+        """Reads an adapter now. The request keeps that content, whatever later happens at the path."""
+        return self._adapters.pin(name, path)
+
+    def scopes(self, lora_request: LoRARequests = None, cache_salt: CacheSalts = None) -> CallScopes:
+        return CallScopes(self._adapters.get, lora_request, cache_salt)
 
     def expand_prompts(self, prompts: Sequence[PromptInput], *, add_special_tokens: bool) -> list[Ints]:
         """The ids that `prepare_generate` would give each prompt, with its images' tokens. Each must fit the model."""
@@ -76,6 +94,8 @@ class EngineHandle:
         streaming: bool = False,
         tools: Tools | None = None,
         has_special_tokens: bool = False,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> GenerationJob:
         """`logprobs` overrides that parameter. With `has_special_tokens`, none are added, whatever `params` say."""
         self.check_process()
@@ -86,20 +106,38 @@ class EngineHandle:
             streaming=streaming,
             tools=tools,
             has_special_tokens=has_special_tokens,
+            scopes=self.scopes(lora_request, cache_salt),
         )
         return GenerationJob(self._dispatcher, self.model_info, states)
 
-    def prepare_score(self, sequences: Sequences, context: Contexts, options: ScoreOptions) -> ScoringJob[list[Score]]:
+    def prepare_score(
+        self,
+        sequences: Sequences,
+        context: Contexts,
+        options: ScoreOptions,
+        *,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
+    ) -> ScoringJob[list[Score]]:
         """The arguments are those of `LLM.score`, but the result is always a list."""
         self.check_process()
-        return self._prepare(ScoreTask(self.model_info, sequences, context, options))
+        scopes = self.scopes(lora_request, cache_salt)
+        return self._prepare(ScoreTask(self.model_info, sequences, context, options, scopes))
 
     def score(
-        self, sequences: Sequences, context: Contexts, options: ScoreOptions, use_tqdm: bool | None = False
+        self,
+        sequences: Sequences,
+        context: Contexts,
+        options: ScoreOptions,
+        use_tqdm: bool | None = False,
+        *,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> list[Score]:
         """Like `prepare_score(…).run()`, but the first sequences run while the rest are still being tokenised."""
         self.check_process()
-        job = ScoringJob(self._dispatcher, self.model_info, ScoreTask(self.model_info, sequences, context, options))
+        task = ScoreTask(self.model_info, sequences, context, options, self.scopes(lora_request, cache_salt))
+        job = ScoringJob(self._dispatcher, self.model_info, task)
         job.prepare_and_start()
         return job.result(use_tqdm)
 
@@ -111,22 +149,32 @@ class EngineHandle:
         method: str,
         end: str | None,
         add_special_tokens: bool,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> ScoringJob[list[Choice]]:
         """`choices` is one list for all the contexts, or one for each."""
         self.check_process()
-        return self._prepare(ChooseTask(self.model_info, contexts, choices, method, end, add_special_tokens))
+        scopes = self.scopes(lora_request, cache_salt)
+        return self._prepare(ChooseTask(self.model_info, contexts, choices, method, end, add_special_tokens, scopes))
 
     def prepare_score_chat(
-        self, conversations: Sequence[Mapping[str, Any]], turns: str, options: ScoreOptions
+        self,
+        conversations: Sequence[Mapping[str, Any]],
+        turns: str,
+        options: ScoreOptions,
+        *,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> ScoringJob[list[ChatScore]]:
         """Each conversation is a dict with "messages", and perhaps "tools" and "chat_template_kwargs"."""
         self.check_process()
-        return self._prepare(ChatTask(self.model_info, conversations, turns, options))
+        scopes = self.scopes(lora_request, cache_salt)
+        return self._prepare(ChatTask(self.model_info, conversations, turns, options, scopes))
 
-    def prepare_slices(self, slices: Sequence[Slice]) -> ScoringJob[list[Score]]:
+    def prepare_slices(self, slices: Sequence[Slice], scopes: Sequence[Scope] | None = None) -> ScoringJob[list[Score]]:
         """For a `Comparer`."""
         self.check_process()
-        return self._prepare(SlicesTask(slices))
+        return self._prepare(SlicesTask(slices, scopes))
 
     def prepare_next_token(
         self,
@@ -135,10 +183,15 @@ class EngineHandle:
         *,
         temperature: float,
         add_special_tokens: bool,
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> ScoringJob[Array]:
         """The result is float32 [prompts, token_ids or the vocabulary]."""
         self.check_process()
-        return self._prepare(NextTokenTask(self.model_info, prompts, token_ids, temperature, add_special_tokens))
+        scopes = self.scopes(lora_request, cache_salt)
+        return self._prepare(
+            NextTokenTask(self.model_info, prompts, token_ids, temperature, add_special_tokens, scopes)
+        )
 
     def prepare_mixed(
         self,
@@ -148,15 +201,21 @@ class EngineHandle:
         method: str,
         end: str | None = None,
         turns: str = "all",
+        lora_request: LoRARequests = None,
+        cache_salt: CacheSalts = None,
     ) -> ScoringJob[list[MixedResult]]:
         """Texts, conversations and choices, together. A bad query gets an error as its result, and the rest run."""
         self.check_process()
-        return self._prepare(MixedTask(self.model_info, queries, options, method=method, end=end, turns=turns))
+        scopes = self.scopes(lora_request, cache_salt)
+        task = MixedTask(self.model_info, queries, options, method=method, end=end, turns=turns, scopes=scopes)
+        return self._prepare(task)
 
-    def prepare_token_pairs(self, pairs: Sequence[TokenPair]) -> ScoringJob[list[Score]]:
+    def prepare_token_pairs(
+        self, pairs: Sequence[TokenPair], *, lora_request: LoRARequests = None, cache_salt: CacheSalts = None
+    ) -> ScoringJob[list[Score]]:
         """Scores each (context, continuation) pair of ids exactly as given."""
         self.check_process()
-        return self._prepare(TokenPairsTask(self.model_info, pairs))
+        return self._prepare(TokenPairsTask(self.model_info, pairs, self.scopes(lora_request, cache_salt)))
 
     def _prepare(self, task: ScoringTask[Result]) -> ScoringJob[Result]:
         job = ScoringJob(self._dispatcher, self.model_info, task)
@@ -193,6 +252,7 @@ class EngineHandle:
         if os.getpid() != self._pid:  # a forked child that exits, or drops its copy, has nothing to stop
             return
         self._dispatcher.shutdown(wait)
+        self._adapters.clear()
         if self.model_info.tokenizer:
             self.model_info.tokenizer.close()
         if self.model_info.image_preprocessor:

@@ -73,7 +73,7 @@ def open_engine(
     opened_tokenizer = open_tokenizer(folder, tokenizer)
     client = SubprocessClient(folder, options) if own_process else InprocClient(folder, options)
     dispatcher = Dispatcher(client, sort_prompts=options.reuse, stat_logger=stat_logger)
-    return EngineHandle(folder, opened_tokenizer, dispatcher, options.dtype)
+    return EngineHandle(folder, opened_tokenizer, dispatcher, options.dtype, options.seed)
 
 
 def read_model(

@@ -7,6 +7,7 @@ import numpy as np
 
 from logitrt.api.engine.dispatcher import Dispatcher
 from logitrt.api.inputs.model_info import ModelInfo
+from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.output_processor import ScoreRequestState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.tasks.base import ScoringTask
@@ -25,6 +26,7 @@ class ScoringJob(Generic[Result]):
         self._model_info = model_info
         self._task = task
         self._group_id = dispatcher.new_request_id()
+        self._batches: list[BatchState] = []
         self._states: list[ScoreRequestState] = []
         self._request_finished = Signal()
 
@@ -99,7 +101,7 @@ class ScoringJob(Generic[Result]):
                     show_progress(sum(state.num_scored for state in self._states))
         finally:
             self.abort()
-        return self._task.result(self._states)
+        return self._task.result(self._batches)
 
     async def wait_async(self) -> None:
         """Returns when `result` would no longer have to wait. Cancelling this aborts the job."""
@@ -116,7 +118,9 @@ class ScoringJob(Generic[Result]):
     def _make_states(self, batches: list[ScoreBatch]) -> list[ScoreRequestState]:
         new_request_id = self._dispatcher.new_request_id
         on_finish = self._request_finished.notify
-        return [ScoreRequestState(self._model_info, new_request_id(), batch, on_finish) for batch in batches]
+        made = [BatchState(self._model_info, batch, new_request_id, on_finish) for batch in batches]
+        self._batches += made
+        return [state for batch in made for state in batch.requests]
 
     def _is_finished(self) -> bool:
         # Requests finish in order, so the last is the likeliest to be still running.

@@ -1,5 +1,6 @@
 """Turns prompts and their `SamplingParams` into requests for the engine core."""
 
+import random
 import secrets
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,7 @@ from logitrt.api.generation.tool_calls import Tools
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.prompts import Prompt, PromptInput, read_prompts
 from logitrt.api.params import SamplingParams
+from logitrt.api.scopes import CallScopes, Scope
 from logitrt.plugins.sampling.cpu import random_stream
 from logitrt.runtime.messages import Request
 
@@ -20,8 +22,14 @@ class InputProcessor:
     """An engine has one, which every thread shares."""
 
     def __init__(
-        self, model_info: ModelInfo, new_request_id: Callable[[], int], cancel: Callable[[list[int]], None]
+        self,
+        model_info: ModelInfo,
+        new_request_id: Callable[[], int],
+        cancel: Callable[[list[int]], None],
+        seed: int | None,
     ) -> None:
+        """`seed` is for the requests that have none, which get their random streams in the order of their arrival."""
+        self._random_bits = secrets.randbits if seed is None else random.Random(str(seed)).getrandbits
         self._model_info = model_info
         self._new_request_id = new_request_id
         self._cancel = cancel
@@ -36,9 +44,11 @@ class InputProcessor:
         streaming: bool,
         tools: Tools | None,
         has_special_tokens: bool,
+        scopes: CallScopes,
     ) -> list[RequestState]:
         """A state for each input, holding its requests. Nothing is submitted here, so a bad input stops them all."""
         resolved_params = self._resolve_for_each(params, len(inputs), logprobs, tools)
+        own_scopes = scopes.of_each("prompt", inputs) or [Scope()] * len(inputs)
         if has_special_tokens:
             add_special_tokens = [False] * len(inputs)
         else:
@@ -55,7 +65,7 @@ class InputProcessor:
             max_tokens = resolved.params.max_tokens
             if max_tokens is None or len(prompt.ids) + max_tokens > self._model_info.longest_sequence:
                 max_tokens = self._max_tokens_that_fit(f"prompt {index}", len(prompt.ids), max_tokens)
-            requests = self._make_requests(resolved, prompt, max_tokens)
+            requests = self._make_requests(resolved, prompt, max_tokens, own_scopes[index])
             states.append(RequestState(resolved, prompt, max_tokens, requests, streaming, self._cancel))
         return states
 
@@ -100,7 +110,7 @@ class InputProcessor:
         self._model_info.check_pool(name, prompt_length + max(max_tokens - 1, 0), "shorten it or lower max_tokens")
         return max_tokens
 
-    def _make_requests(self, resolved: ResolvedParams, prompt: Prompt, max_tokens: int) -> list[Request]:
+    def _make_requests(self, resolved: ResolvedParams, prompt: Prompt, max_tokens: int, scope: Scope) -> list[Request]:
         """One for each sample. Samples share the prompt through the cache, and only the first scores it."""
         params = resolved.params
         if not max_tokens and params.return_context_logits:
@@ -110,7 +120,7 @@ class InputProcessor:
         for index in range(resolved.num_samples):
             sampling_spec = resolved.sampling_spec
             if sampling_spec.temperature:  # greedy decoding uses no random numbers
-                stream = secrets.randbits(64) if params.seed is None else random_stream(params.seed, index)
+                stream = self._random_bits(64) if params.seed is None else random_stream(params.seed, index)
                 sampling_spec = sampling_spec._replace(stream=stream)
             request = Request(
                 id=self._new_request_id(),
@@ -121,7 +131,9 @@ class InputProcessor:
                 logprob_spec=resolved.logprob_spec,
                 first_logprob_spec=resolved.first_logprob_spec,
                 grammar=resolved.grammar,
+                extra_keys=scope.extra_keys,
                 images=prompt.images,
+                adapter=scope.adapter,
             )
             if resolved.scores_prompt and index == 0:
                 request.prompt_logprob_spec = resolved.prompt_logprob_spec

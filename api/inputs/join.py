@@ -17,7 +17,7 @@ from logitrt.api.inputs import validation
 from logitrt.api.inputs.images.placeholders import images_key
 from logitrt.api.inputs.images.sources import has_image_key
 from logitrt.api.inputs.model_info import ModelInfo
-from logitrt.api.inputs.prompts import is_conversation, read_prompt
+from logitrt.api.inputs.prompts import has_dicts, is_conversation, read_prompt
 from logitrt.api.inputs.tokenizer import BATCH_CHARACTERS, batches
 from logitrt.runtime.messages import PromptImage
 from logitrt.utils.arrays import Array, Ints, as_array, as_ints, common_length
@@ -213,7 +213,7 @@ class Joiner:
         has_texts: bool,
         raises: bool,
     ) -> list[Join | ValueError]:
-        if any(issubclass(kind, Mapping) for kind in set(map(type, contexts))):
+        if has_dicts(contexts):
             return self._join_unwrapped(contexts, sequences, lambda index: name_of(first_index + index), raises)
         sequences = list(sequences)
         with_suffix: dict[int, list[int]] = {}

@@ -33,7 +33,10 @@ def as_batch(name: str, inputs: Any) -> tuple[list[Any], bool]:
     if hasattr(inputs, "tolist") and getattr(inputs, "ndim", 0) == 1:  # an array or a tensor
         inputs = inputs.tolist()
     if isinstance(inputs, Mapping) and "input_ids" in inputs:
-        return _rows_of_encoding(name, inputs)
+        rows, is_single = _rows_of_encoding(name, inputs)
+        if salt := salt_of(name, inputs):
+            rows = [{"prompt_token_ids": row, "cache_salt": salt} for row in rows]
+        return rows, is_single
     if isinstance(inputs, str | Mapping):
         return [inputs], True
     if isinstance(inputs, bytes | set | frozenset) or not isinstance(inputs, Iterable):
@@ -46,7 +49,7 @@ def as_batch(name: str, inputs: Any) -> tuple[list[Any], bool]:
 
 def _rows_of_encoding(name: str, encoding: Mapping[str, Any]) -> tuple[list[Any], bool]:
     """Like `as_batch`, for a tokenizer's own output. Padding is taken out."""
-    if unknown := encoding.keys() - {"input_ids", "attention_mask", *_UNUSED_ENCODING_KEYS}:
+    if unknown := encoding.keys() - {"input_ids", "attention_mask", "cache_salt", *_UNUSED_ENCODING_KEYS}:
         message = f"{name} has the key {min(unknown, key=repr)!r:.80}, which cannot go with 'input_ids'"
         if not unknown.isdisjoint(("pixel_values", *IMAGE_KEYS)):
             message += '; give images as {"prompt_token_ids": …, "images": […]}'
@@ -70,8 +73,26 @@ def _rows_of_encoding(name: str, encoding: Mapping[str, Any]) -> tuple[list[Any]
     return unpadded, is_single
 
 
+def has_dicts(items: Sequence[object]) -> bool:
+    """It looks at each type once, which is far quicker than `isinstance` on each item."""
+    return any(issubclass(kind, Mapping) for kind in set(map(type, items)))
+
+
 def is_conversation(item: object) -> bool:
     return isinstance(item, Mapping) and ("messages" in item or isinstance(item, RenderedChat))
+
+
+def checked_salt(name: str, salt: object) -> str | None:
+    if salt is None:
+        return None
+    if not (text := validation.text(name, salt)):
+        raise ValueError(f"{name} must not be empty; leave it out for none")
+    return text
+
+
+def salt_of(name: str, item: object) -> str | None:
+    """Nothing else here reads a prompt's "cache_salt", so whoever takes prompts must call this."""
+    return checked_salt(f"the cache_salt of {name}", item.get("cache_salt")) if isinstance(item, Mapping) else None
 
 
 def read_prompts(
@@ -164,8 +185,10 @@ def read_prompt(model_info: ModelInfo, name: str, item: object) -> tuple[str | N
         return None, rows[0], ()
     if "role" in item:
         raise ValueError(f'{name} is a message; give a conversation as {{"messages": […]}}')
-    if unknown := item.keys() - {"prompt", "prompt_token_ids", *IMAGE_KEYS}:
-        supported = "'prompt', 'prompt_token_ids', 'input_ids', 'messages', 'images' and 'multi_modal_data'"
+    if unknown := item.keys() - {"prompt", "prompt_token_ids", "cache_salt", *IMAGE_KEYS}:
+        supported = (
+            "'prompt', 'prompt_token_ids', 'input_ids', 'messages', 'images', 'multi_modal_data' and 'cache_salt'"
+        )
         raise ValueError(f"{name} has the key {unknown.pop()!r:.80}; only {supported} are supported")
     text = item.get("prompt")
     if text is not None:

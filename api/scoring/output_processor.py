@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from logitrt.api.inputs.model_info import ModelInfo
+from logitrt.api.scopes import Scope
 from logitrt.api.scoring.request import ScoreBatch, build_request
 from logitrt.api.scoring.score import Score
 from logitrt.plugins.logprobs.records import record_dtype
@@ -18,12 +19,12 @@ class ScoreRequestState:
     """One request and what has come back for it. Sequences are numbered as in the batch, not as in the request."""
 
     def __init__(
-        self, model_info: ModelInfo, request_id: int, batch: ScoreBatch, on_finish: Callable[[], None]
+        self, model_info: ModelInfo, request_id: int, batch: ScoreBatch, scope: Scope, on_finish: Callable[[], None]
     ) -> None:
         self._joins = batch.joins
         self._vocabulary = model_info.vocabulary
         self._notify_finished = on_finish
-        self.request, self._index_in_request, self._bounds = build_request(request_id, batch)
+        self.request, self._index_in_request, self._bounds = build_request(request_id, batch, scope)
         self.record_dtype = record_dtype(batch.logprob_spec, model_info.vocab_size)
 
         num_tokens = len(self.request.tokens)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitrt.api.inputs.join import Join
+from logitrt.api.scopes import Scope
 from logitrt.api.scoring.windows import Windows
 from logitrt.plugins.logprobs.records import LogprobSpec
 from logitrt.runtime.messages import ScoreRequest
@@ -16,16 +17,26 @@ KEEP_ALL = 2**31
 
 
 class ScoreBatch(NamedTuple):
-    """Sequences that ask the same things of each token, and so can go in one request."""
+    """Sequences that ask the same things of each token, and so can go in one request for each scope."""
 
     joins: Sequence[Join]
     logprob_spec: LogprobSpec = LogprobSpec()
     selected_ids: Array | Sequence[Array] | None = None  # [n] for every token, or [tokens, n] for each sequence
     windows: Windows | None = None  # cuts the sequences that are longer than one
     num_kept: Sequence[int] | None = None  # as in a `ScoreRequest`; not with `windows`
+    scopes: Sequence[Scope] | None = None  # for each sequence
+
+    def part(self, indices: Sequence[int]) -> "ScoreBatch":
+        """Some of its sequences, without their scopes."""
+        selected_ids = self.selected_ids
+        if selected_ids is not None and not isinstance(selected_ids, np.ndarray):
+            selected_ids = [selected_ids[index] for index in indices]
+        num_kept = None if self.num_kept is None else [self.num_kept[index] for index in indices]
+        joins = [self.joins[index] for index in indices]
+        return ScoreBatch(joins, self.logprob_spec, selected_ids, self.windows, num_kept)
 
 
-def build_request(request_id: int, batch: ScoreBatch) -> tuple[ScoreRequest, Array, Array]:
+def build_request(request_id: int, batch: ScoreBatch, scope: Scope) -> tuple[ScoreRequest, Array, Array]:
     """Returns the request, the place of each sequence of the batch in the request's order, and the bounds of their
     records in that order. A sequence's windows are neighbours, so its records are too.
 
@@ -64,8 +75,10 @@ def build_request(request_id: int, batch: ScoreBatch) -> tuple[ScoreRequest, Arr
         tokens=join_ints(continuations),
         bounds=request_bounds,
         selected_ids=selected_ids,
+        extra_keys=[scope.extra_keys] * len(contexts) if scope.salts else None,
         num_kept=num_kept,
         images=images if any(images) else None,
+        adapter=scope.adapter,
     )
     return request, np.argsort(np.array(order, np.intp)), bounds
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from logitrt.api.errors import EngineError
     from logitrt.api.llm import LLM
     from logitrt.api.logprobs import Logprob
+    from logitrt.api.lora import LoRARequest
     from logitrt.api.outputs import CompletionOutput, RequestOutput
     from logitrt.api.params import GuidedDecodingParams, KvCacheConfig, SamplingParams
     from logitrt.api.scoring.chat import ChatScore
@@ -25,6 +26,7 @@ __all__ = [
     "EngineError",
     "GuidedDecodingParams",
     "KvCacheConfig",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
@@ -42,6 +44,7 @@ _MODULES = {
     "GuidedDecodingParams": "logitrt.api.params",
     "KvCacheConfig": "logitrt.api.params",
     "LLM": "logitrt.api.llm",
+    "LoRARequest": "logitrt.api.lora",
     "Logprob": "logitrt.api.logprobs",
     "RequestOutput": "logitrt.api.outputs",
     "SamplingParams": "logitrt.api.params",

@@ -7,7 +7,19 @@ import pytest
 
 API = Path(__file__).parents[2] / "api"
 # Each of these may import only itself and those before it.
-CORE = ["errors", "inputs", "params", "logprobs", "generation", "outputs", "scoring", "engine"]
+CORE = [
+    "errors",
+    "inputs",
+    "params",
+    "lora",
+    "adapters",
+    "scopes",
+    "logprobs",
+    "generation",
+    "outputs",
+    "scoring",
+    "engine",
+]
 CALLERS = ["llm", "compare", "lm_eval", "bulk", "ray", "server", "cli"]
 
 BEHIND_THE_HANDLE = (

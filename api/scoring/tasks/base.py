@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from logitrt.api.errors import EngineError
-from logitrt.api.scoring.output_processor import ScoreRequestState
+from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.runtime.messages import Failure
 from logitrt.utils.arrays import Array
@@ -16,8 +16,8 @@ class ScoringTask(Protocol[Result_co]):
     def pieces(self) -> Iterator[list[ScoreBatch]]:
         """The sequences to score. A piece may already be running while the next is prepared."""
 
-    def result(self, states: Sequence[ScoreRequestState]) -> Result_co:
-        """`states` has a finished request for each batch of `pieces`, in the same order."""
+    def result(self, states: Sequence[BatchState]) -> Result_co:
+        """`states` has a finished state for each batch of `pieces`, in the same order."""
 
 
 def partial_failure(noun: str, results: Sequence[object] | Array, failures: Mapping[int, Failure]) -> EngineError:

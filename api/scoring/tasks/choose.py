@@ -8,8 +8,9 @@ from logitrt.api.errors import EngineError
 from logitrt.api.inputs.images.join import make_joiner
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.prompts import as_batch
+from logitrt.api.scopes import CallScopes, repeated
+from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.choose import Choice, MultipleChoice, check_method, checked_end
-from logitrt.api.scoring.output_processor import ScoreRequestState
 from logitrt.api.scoring.request import ScoreBatch
 
 
@@ -45,9 +46,11 @@ class ChooseTask:
         method: str,
         end: str | None,
         add_special_tokens: bool,
+        scopes: CallScopes,
     ) -> None:
         check_method(method)
         end = checked_end(end)
+        own_scopes = scopes.of_each("context", contexts)
         joiner = make_joiner(model_info, add_special_tokens)
         self._questions = []
         for index, own_choices in enumerate(choices_of_each(choices, len(contexts))):
@@ -57,12 +60,14 @@ class ChooseTask:
                 if len(contexts) == 1:
                     raise
                 raise ValueError(f"context {index}: {error}") from None
-        self._bounds = [0, *accumulate(len(question.joins) for question in self._questions)]
+        counts = [len(question.joins) for question in self._questions]
+        self._bounds = [0, *accumulate(counts)]
+        self._scopes = repeated(own_scopes, counts)
 
     def pieces(self) -> Iterator[list[ScoreBatch]]:
-        yield [ScoreBatch([join for question in self._questions for join in question.joins])]
+        yield [ScoreBatch([join for question in self._questions for join in question.joins], scopes=self._scopes)]
 
-    def result(self, states: Sequence[ScoreRequestState]) -> list[Choice]:
+    def result(self, states: Sequence[BatchState]) -> list[Choice]:
         (state,) = states
         errors = state.errors()
         scores = state.scores()

@@ -8,10 +8,12 @@ from logitrt.api.errors import EngineError
 from logitrt.api.inputs.images.join import make_joiner
 from logitrt.api.inputs.join import Join
 from logitrt.api.inputs.model_info import ModelInfo
+from logitrt.api.inputs.prompts import salt_of
+from logitrt.api.scopes import CallScopes, picked
+from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.chat import ChatScore, TurnJoiner
 from logitrt.api.scoring.choose import Choice, MultipleChoice, checked_end
 from logitrt.api.scoring.options import ScoreOptions, checked_logprob_spec
-from logitrt.api.scoring.output_processor import ScoreRequestState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.score import Score
 from logitrt.api.scoring.windows import checked_windows
@@ -27,6 +29,16 @@ class Query(NamedTuple):
     text: Any
     choices: Any = None
     is_chat: bool = False  # `context` is a conversation, whose assistant turns are what is scored
+
+
+def _with_checked_salts(query: Query | ValueError) -> Query | ValueError:
+    try:
+        if not isinstance(query, ValueError):
+            salt_of("the context", query.context)
+            salt_of("the text", query.text)
+    except ValueError as error:
+        return error
+    return query
 
 
 class MixedTask:
@@ -47,6 +59,7 @@ class MixedTask:
         method: str,
         end: str | None,
         turns: str,
+        scopes: CallScopes,
     ) -> None:
         """`options` may not have `token_ids`."""
         assert options.token_ids is None
@@ -57,6 +70,9 @@ class MixedTask:
         self._windows = checked_windows(model_info, options.window, options.stride)
         end = checked_end(end)
         self._num_queries = len(queries)
+        queries = list(map(_with_checked_salts, queries))
+        pairs = [(None, None) if isinstance(query, ValueError) else query for query in queries]
+        self._scopes = scopes.of_each("input", [pair[0] for pair in pairs], [pair[1] for pair in pairs])
         self._joins: list[Join] = []
         # The keys of these are the indices of the queries.
         self._invalid: dict[int, ValueError] = {}
@@ -100,9 +116,10 @@ class MixedTask:
         self._join_ranges[index] = range(start, len(self._joins))
 
     def pieces(self) -> Iterator[list[ScoreBatch]]:
-        yield [ScoreBatch(self._joins, self._logprob_spec, windows=self._windows)]
+        scopes = picked(self._scopes, [index for index, joins in self._join_ranges.items() for _ in joins])
+        yield [ScoreBatch(self._joins, self._logprob_spec, windows=self._windows, scopes=scopes)]
 
-    def result(self, states: Sequence[ScoreRequestState]) -> list[MixedResult]:
+    def result(self, states: Sequence[BatchState]) -> list[MixedResult]:
         (state,) = states
         errors = state.errors()
         # A NaN belongs to its query. Any other failure says nothing about the query, which is worth trying again.

@@ -7,8 +7,9 @@ from logitrt.api.inputs import validation
 from logitrt.api.inputs.join import Join
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.prompts import PromptInput, read_prompts
+from logitrt.api.scopes import CallScopes
+from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.options import checked_flat_ids, checked_logprob_spec
-from logitrt.api.scoring.output_processor import ScoreRequestState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.tasks.base import partial_failure
 from logitrt.utils.arrays import Array
@@ -39,6 +40,7 @@ class NextTokenTask:
         token_ids: Sequence[int] | None,
         temperature: float,
         add_special_tokens: bool,
+        scopes: CallScopes,
     ) -> None:
         if token_ids is None:
             selected_ids = None
@@ -55,15 +57,15 @@ class NextTokenTask:
         for index, prompt in enumerate(checked):
             model_info.check_pool(f"prompt {index}", len(prompt.ids), "shorten it")
             joins.append(Join(prompt.ids, _ANY_TOKEN, images=prompt.images))
-        self._batch = ScoreBatch(joins, logprob_spec, selected_ids)
+        self._batch = ScoreBatch(joins, logprob_spec, selected_ids, scopes=scopes.of_each("prompt", prompts))
 
     def pieces(self) -> Iterator[list[ScoreBatch]]:
         yield [self._batch]
 
-    def result(self, states: Sequence[ScoreRequestState]) -> Array:
+    def result(self, states: Sequence[BatchState]) -> Array:
         (state,) = states
         field = "full" if self._batch.selected_ids is None else "selected"
-        table = state.fields[field][state.starts()]
+        table = state.first_values(field)
         if errors := state.errors():
             raise partial_failure("prompt", table, errors)
         return table

@@ -8,11 +8,13 @@ import numpy as np
 
 from logitrt.api.inputs import validation
 from logitrt.api.inputs.images.join import make_joiner
-from logitrt.api.inputs.join import Join, group_by_context
+from logitrt.api.inputs.images.sources import has_image_key
+from logitrt.api.inputs.join import Join, group_by_context, read_context
 from logitrt.api.inputs.model_info import ModelInfo
-from logitrt.api.inputs.prompts import PromptInput, as_batch
+from logitrt.api.inputs.prompts import PromptInput, as_batch, has_dicts, is_conversation
+from logitrt.api.scopes import CallScopes, Scope, picked
+from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.options import ScoreOptions, checked_logprob_spec, checked_selected_ids
-from logitrt.api.scoring.output_processor import ScoreRequestState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.score import Score
 from logitrt.api.scoring.tasks.base import partial_failure
@@ -29,13 +31,22 @@ PIECE_SEQUENCES = 1024  # a larger call is cut into pieces of about this size
 class ScoreTask:
     """The options are checked at once. Each sequence is checked when `pieces` gets to it."""
 
-    def __init__(self, model_info: ModelInfo, sequences: Sequences, context: Contexts, options: ScoreOptions) -> None:
+    def __init__(
+        self,
+        model_info: ModelInfo,
+        sequences: Sequences,
+        context: Contexts,
+        options: ScoreOptions,
+        scopes: CallScopes | None,
+    ) -> None:
         self._logprob_spec = checked_logprob_spec(
             model_info, top_logprobs=options.top_logprobs, full=options.full, temperature=options.temperature
         )
         self._with_entropy = validation.flag("entropy", options.entropy)
         self._sequences, is_single = as_batch("sequences", sequences)
         self._contexts = context_of_each(context, len(self._sequences))
+        self._scopes = scopes.of_each("sequence", self._contexts, self._sequences) if scopes else None
+        self._sequences = without_salts(model_info, self._sequences)
         self._selected_ids: Array | list[Array] | None = None
         if options.token_ids is not None:
             self._selected_ids = checked_selected_ids(model_info, options.token_ids, len(self._sequences), is_single)
@@ -53,13 +64,13 @@ class ScoreTask:
             if indices:
                 yield self._batches(indices)
 
-    def result(self, states: Sequence[ScoreRequestState]) -> list[Score]:
+    def result(self, states: Sequence[BatchState]) -> list[Score]:
         scores, errors = self.scores_and_errors(states)
         if errors:
             raise partial_failure("sequence", scores, errors)
         return scores
 
-    def scores_and_errors(self, states: Sequence[ScoreRequestState]) -> tuple[list[Score], dict[int, Failure]]:
+    def scores_and_errors(self, states: Sequence[BatchState]) -> tuple[list[Score], dict[int, Failure]]:
         scores: list[Any] = [None] * len(self._sequences)
         errors = {}
         for indices, state in zip(self._batch_indices, states, strict=True):
@@ -116,7 +127,10 @@ class ScoreTask:
             return self._batches_by_width(indices, joins, self._selected_ids)
         width = 0 if self._selected_ids is None else len(self._selected_ids)
         self._batch_indices.append(indices)
-        return [ScoreBatch(joins, self._logprob_spec._replace(selected=width), self._selected_ids, self._windows)]
+        logprob_spec = self._logprob_spec._replace(selected=width)
+        return [
+            ScoreBatch(joins, logprob_spec, self._selected_ids, self._windows, scopes=picked(self._scopes, indices))
+        ]
 
     def _count_values(self, index: int, join: Join) -> int:
         selected_ids = self._selected_ids[index] if isinstance(self._selected_ids, list) else self._selected_ids
@@ -137,7 +151,8 @@ class ScoreTask:
         for width, join_of in joins_by_width.items():
             logprob_spec = self._logprob_spec._replace(selected=width)
             own_ids = [selected_ids[index] for index in join_of]
-            batches.append(ScoreBatch(list(join_of.values()), logprob_spec, own_ids, self._windows))
+            scopes = picked(self._scopes, list(join_of))
+            batches.append(ScoreBatch(list(join_of.values()), logprob_spec, own_ids, self._windows, scopes=scopes))
             self._batch_indices.append(list(join_of))
         return batches
 
@@ -145,8 +160,11 @@ class ScoreTask:
 class JoinedScoreTask(ScoreTask):
     """For sequences that have been joined and checked already."""
 
-    def __init__(self, model_info: ModelInfo, joins: Sequence[Join], options: ScoreOptions) -> None:
-        super().__init__(model_info, [join.scored for join in joins], [join.context for join in joins], options)
+    def __init__(
+        self, model_info: ModelInfo, joins: Sequence[Join], options: ScoreOptions, scopes: list[Scope] | None
+    ) -> None:
+        super().__init__(model_info, [join.scored for join in joins], [join.context for join in joins], options, None)
+        self._scopes = scopes
         self._joins = joins
 
     def _context_order(self, group: list[int]) -> tuple[str, bytes]:
@@ -167,6 +185,17 @@ def context_of_each(context: Contexts, num_sequences: int) -> list[Any]:
     if len(contexts) != num_sequences:
         raise ValueError(f"there are {num_sequences} sequences but {len(contexts)} contexts; give one, or one each")
     return contexts
+
+
+def without_salts(model_info: ModelInfo, sequences: Sequence[Any]) -> list[Any]:
+    """A joiner takes a sequence that has no images only as text or ids, so one with a salt is taken out of its dict."""
+    plain = list(sequences)
+    if not has_dicts(plain):
+        return plain
+    for index, item in enumerate(sequences):
+        if isinstance(item, Mapping) and "cache_salt" in item and not has_image_key(item) and not is_conversation(item):
+            plain[index], _ = read_context(model_info, f"sequence {index}", item)
+    return plain
 
 
 def _ids_at_each_position(index: int, ids: Array, join: Join) -> Array:

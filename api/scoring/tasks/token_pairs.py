@@ -6,7 +6,8 @@ from typing import TypeAlias
 from logitrt.api.inputs import validation
 from logitrt.api.inputs.join import Join
 from logitrt.api.inputs.model_info import ModelInfo
-from logitrt.api.scoring.output_processor import ScoreRequestState
+from logitrt.api.scopes import CallScopes
+from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.score import Score
 from logitrt.api.scoring.tasks.base import partial_failure
@@ -17,7 +18,8 @@ TokenPair: TypeAlias = tuple[Sequence[int], Sequence[int]]  # a context and its 
 class TokenPairsTask:
     """A pair may be one token longer than the model, because its last token is scored but never computed."""
 
-    def __init__(self, model_info: ModelInfo, pairs: Sequence[TokenPair]) -> None:
+    def __init__(self, model_info: ModelInfo, pairs: Sequence[TokenPair], scopes: CallScopes) -> None:
+        self._scopes = scopes.of_each("request", pairs)
         self._joins = []
         for index, (context, continuation) in enumerate(pairs):
             name = f"request {index}"
@@ -31,9 +33,9 @@ class TokenPairsTask:
             self._joins.append(Join(context_ids, scored_ids))
 
     def pieces(self) -> Iterator[list[ScoreBatch]]:
-        yield [ScoreBatch(self._joins)]
+        yield [ScoreBatch(self._joins, scopes=self._scopes)]
 
-    def result(self, states: Sequence[ScoreRequestState]) -> list[Score]:
+    def result(self, states: Sequence[BatchState]) -> list[Score]:
         (state,) = states
         scores = state.scores()
         if errors := state.errors():
