@@ -12,6 +12,7 @@ import numpy as np
 
 from logitrt.api.engine.handle import EngineHandle
 from logitrt.api.engine.loading import engine_options, open_engine
+from logitrt.api.engine.other_arguments import check_other_arguments
 from logitrt.api.generation.tool_calls import Tools
 from logitrt.api.inputs import validation
 from logitrt.api.inputs.chat import RenderedChat, chat_prompt
@@ -75,6 +76,8 @@ class LLM:
         max_lora_rank: The highest rank that an adapter may have.
         seed: Seeds the requests that have no seed of their own, each differently, in the order that they are made.
         enable_trtllm_sampler, enable_chunked_prefill: Accepted for TensorRT-LLM's scripts. They change nothing.
+        other: TensorRT-LLM's other arguments. One that cannot change a result is ignored, and the rest are refused by
+            name.
     """
 
     def __init__(
@@ -97,9 +100,11 @@ class LLM:
         seed: int | None = None,
         enable_trtllm_sampler: bool = False,
         enable_chunked_prefill: bool = True,
+        **other: Any,
     ) -> None:
         set_up_logging()
-        self._options = engine_options(
+        arguments = check_other_arguments(
+            other,
             backend=backend,
             dtype=dtype,
             max_batch_size=max_batch_size,
@@ -113,6 +118,7 @@ class LLM:
             max_lora_rank=max_lora_rank,
             seed=seed,
         )
+        self._options = engine_options(**arguments)
         self._overrides_tokenizer = tokenizer is not None
         self._engine = open_engine(model, self._options, revision=revision, tokenizer=tokenizer)
         self._finalizer = weakref.finalize(self, self._engine.shutdown)

@@ -7,8 +7,7 @@ import numpy as np
 
 from logitrt.api.engine.dispatcher import Dispatcher
 from logitrt.api.inputs.model_info import ModelInfo
-from logitrt.api.scoring.batch_state import BatchState
-from logitrt.api.scoring.output_processor import ScoreRequestState
+from logitrt.api.scoring.output_processor import BatchState, ScoreRequestState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.tasks.base import ScoringTask
 from logitrt.utils.progress import progress_bar

@@ -10,6 +10,7 @@ API = Path(__file__).parents[2] / "api"
 CORE = [
     "errors",
     "inputs",
+    "compat",
     "params",
     "lora",
     "adapters",

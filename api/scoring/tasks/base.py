@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from logitrt.api.errors import EngineError
-from logitrt.api.scoring.batch_state import BatchState
+from logitrt.api.scoring.output_processor import BatchState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.runtime.messages import Failure
 from logitrt.utils.arrays import Array

@@ -8,9 +8,9 @@ from typing import Any
 from logitrt.api.inputs.images.join import make_joiner
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.scopes import CallScopes, repeated
-from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.chat import ChatScore, TurnJoiner
 from logitrt.api.scoring.options import ScoreOptions
+from logitrt.api.scoring.output_processor import BatchState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.tasks.base import partial_failure
 from logitrt.api.scoring.tasks.score import JoinedScoreTask

@@ -9,8 +9,8 @@ from logitrt.api.inputs.images.join import make_joiner
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.prompts import as_batch
 from logitrt.api.scopes import CallScopes, repeated
-from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.choose import Choice, MultipleChoice, check_method, checked_end
+from logitrt.api.scoring.output_processor import BatchState
 from logitrt.api.scoring.request import ScoreBatch
 
 

@@ -10,10 +10,10 @@ from logitrt.api.inputs.join import Join
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.prompts import salt_of
 from logitrt.api.scopes import CallScopes, picked
-from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.chat import ChatScore, TurnJoiner
 from logitrt.api.scoring.choose import Choice, MultipleChoice, checked_end
 from logitrt.api.scoring.options import ScoreOptions, checked_logprob_spec
+from logitrt.api.scoring.output_processor import BatchState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.score import Score
 from logitrt.api.scoring.windows import checked_windows

@@ -8,8 +8,8 @@ from logitrt.api.inputs.join import Join
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.prompts import PromptInput, read_prompts
 from logitrt.api.scopes import CallScopes
-from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.options import checked_flat_ids, checked_logprob_spec
+from logitrt.api.scoring.output_processor import BatchState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.tasks.base import partial_failure
 from logitrt.utils.arrays import Array

@@ -13,8 +13,8 @@ from logitrt.api.inputs.join import Join, group_by_context, read_context
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.prompts import PromptInput, as_batch, has_dicts, is_conversation
 from logitrt.api.scopes import CallScopes, Scope, picked
-from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.options import ScoreOptions, checked_logprob_spec, checked_selected_ids
+from logitrt.api.scoring.output_processor import BatchState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.score import Score
 from logitrt.api.scoring.tasks.base import partial_failure

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from logitrt.api.errors import EngineError
 from logitrt.api.scopes import Scope, picked
-from logitrt.api.scoring.batch_state import BatchState
 from logitrt.api.scoring.compare import Slice
+from logitrt.api.scoring.output_processor import BatchState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.score import Score
 from logitrt.plugins.logprobs.records import Full, LogprobSpec

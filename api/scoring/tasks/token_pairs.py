@@ -7,7 +7,7 @@ from logitrt.api.inputs import validation
 from logitrt.api.inputs.join import Join
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.scopes import CallScopes
-from logitrt.api.scoring.batch_state import BatchState
+from logitrt.api.scoring.output_processor import BatchState
 from logitrt.api.scoring.request import ScoreBatch
 from logitrt.api.scoring.score import Score
 from logitrt.api.scoring.tasks.base import partial_failure
