@@ -37,6 +37,9 @@ MAX_DETOKENIZE_TOKENS = 2**20
 MAX_INPUT_SIZE = 2**25  # characters or ids; a shared context counts once for each sequence
 MAX_RESPONSE_VALUES = 5_000_000
 MAX_RESPONSE_BYTES = 2**28
+MAX_PROMPT_LOGPROBS = 2**25  # entries; they wait as arrays, and their JSON is written as the client reads it
+MAX_LOADED_ADAPTERS = 256
+MAX_NAME_CHARACTERS = 4096  # of an adapter's name, or of a path on the server
 MAX_WORKER_THREADS = 64  # requests whose bodies or answers are worked on at once; more wait
 MAX_DECODED_BYTES = 2**25  # of text made from the request's ids, by /detokenize or by echo
 

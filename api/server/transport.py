@@ -14,7 +14,7 @@ from logitrt.api.server.connections import connection_of
 from logitrt.api.server.encoding import DONE_EVENT, data_event
 from logitrt.api.server.errors import ApiError
 
-Reply = bytes | AsyncGenerator[bytes]  # a JSON body, or the events of a stream
+Reply = bytes | AsyncGenerator[bytes] | Response  # a JSON body, the events of a stream, or a response as it is
 # Takes the body, and a stack that is closed when the request ends for any reason.
 Handler = Callable[[bytes, ExitStack], Coroutine[Any, Any, Reply]]
 # Counts a failure, and says what the client is told.
@@ -33,6 +33,8 @@ async def respond(http_request: Request, handler: Handler, report_error: ReportE
             return Response(status_code=_CLIENT_CLOSED_REQUEST)
         except Exception as error:
             return report_error(error).response()
+        if isinstance(reply, Response):
+            return reply
         if isinstance(reply, bytes):
             return Response(reply, media_type="application/json")
         return _EventStream(reply, cleanup.pop_all(), report_error)
