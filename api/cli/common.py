@@ -8,6 +8,7 @@ import click
 
 from logitrt.api.engine.loading import llm_arguments
 from logitrt.api.llm import LLM
+from logitrt.runtime.config import DEFAULT_MAX_LORA_RANK, DEFAULT_MAX_LORAS
 from logitrt.utils.log import set_up_logging
 
 Command = Callable[..., None]
@@ -66,6 +67,27 @@ engine_flags = _together(
     option("--block-reuse/--no-block-reuse", default=True, help="Compute shared prefixes once."),
     option("--cuda-graph/--no-cuda-graph", default=True, help="Run GPU steps as CUDA graphs."),
     option("--deterministic", is_flag=True, help="The same bits in any batch."),
+)
+served_engine_flags = _together(
+    engine_flags,
+    option("--enable-lora", is_flag=True, help="Let each request name a LoRA adapter."),
+    option(
+        "--max-loras",
+        type=POSITIVE,
+        default=DEFAULT_MAX_LORAS,
+        show_default=True,
+        metavar="N",
+        help="Adapters in one step.",
+    ),
+    option(
+        "--max-lora-rank",
+        type=POSITIVE,
+        default=DEFAULT_MAX_LORA_RANK,
+        show_default=True,
+        metavar="N",
+        help="Of any adapter.",
+    ),
+    option("--seed", type=int, metavar="N", help="Seeds the requests that have no seed, each differently."),
 )
 
 
