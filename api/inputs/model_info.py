@@ -25,6 +25,16 @@ def model_fingerprint(manifest: Manifest, tokenizer: Tokenizer | None) -> str:
     return digest(not_default, manifest.files[WEIGHTS], tokenizer and tokenizer.fingerprint)
 
 
+class ContextLengthError(ValueError):
+    """A prompt has more tokens than the model holds."""
+
+
+def prefixed(prefix: str, error: ValueError) -> ValueError:
+    """The error with the name of its input before it. It stays a `ContextLengthError`, if it is one."""
+    kind = ContextLengthError if isinstance(error, ContextLengthError) else ValueError
+    return kind(f"{prefix}: {error}")
+
+
 class ModelInfo:
     """The facts about a loaded model that never change while it runs."""
 
@@ -93,7 +103,7 @@ class ModelInfo:
     def _too_long(self, name: str, amount: str, advice: str) -> ValueError:
         max_seq_len = self.limits.max_seq_len
         limit = "this model holds" if max_seq_len == self.manifest.spec.max_positions else "max_seq_len is"
-        return ValueError(f"{name} has {amount} tokens, but {limit} {max_seq_len:,}; {advice}")
+        return ContextLengthError(f"{name} has {amount} tokens, but {limit} {max_seq_len:,}; {advice}")
 
     def check_pool(self, name: str, num_tokens: int, advice: str) -> None:
         if num_tokens > self.limits.kv_tokens:

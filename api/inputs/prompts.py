@@ -12,7 +12,7 @@ from logitrt.api.inputs.images.cache import PreparedImage
 from logitrt.api.inputs.images.placeholders import images_in_end
 from logitrt.api.inputs.images.reader import ImageReader
 from logitrt.api.inputs.images.sources import IMAGE_KEYS, images_of
-from logitrt.api.inputs.model_info import ModelInfo
+from logitrt.api.inputs.model_info import ModelInfo, prefixed
 from logitrt.api.inputs.tokenizer import batches
 from logitrt.runtime.messages import PromptImage
 from logitrt.utils.arrays import Array, Ints
@@ -177,7 +177,7 @@ def read_prompt(model_info: ModelInfo, name: str, item: object) -> tuple[str | N
         try:
             return read_prompt(model_info, "its text", render_prompt(model_info, item))
         except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
+            raise prefixed(name, error) from None
     if "input_ids" in item:
         rows, _ = _rows_of_encoding(name, item)
         if len(rows) > 1:

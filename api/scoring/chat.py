@@ -7,7 +7,7 @@ from typing import Any
 from logitrt.api.inputs.chat.prompt import ChatInput, read_chat_input
 from logitrt.api.inputs.chat.turns import TurnReader
 from logitrt.api.inputs.join import Join, Joiner
-from logitrt.api.inputs.model_info import ModelInfo
+from logitrt.api.inputs.model_info import ModelInfo, prefixed
 from logitrt.api.scoring.score import Score, perplexity_of
 from logitrt.utils.cancellation import stop_if_cancelled
 
@@ -79,7 +79,7 @@ class TurnJoiner:
             joins = self._join(reader, chat, [last])
             return joins if self._only_last else self._join(reader, chat, earlier) + joins
         except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
+            raise prefixed(name, error) from None
 
     def _join(self, reader: TurnReader, chat: ChatInput, indices: list[int]) -> list[Join]:
         turns = []

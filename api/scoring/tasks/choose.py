@@ -6,7 +6,7 @@ from typing import Any
 
 from logitrt.api.errors import EngineError
 from logitrt.api.inputs.images.join import make_joiner
-from logitrt.api.inputs.model_info import ModelInfo
+from logitrt.api.inputs.model_info import ModelInfo, prefixed
 from logitrt.api.inputs.prompts import as_batch
 from logitrt.api.scopes import CallScopes, repeated
 from logitrt.api.scoring.choose import Choice, MultipleChoice, check_method, checked_end
@@ -59,7 +59,7 @@ class ChooseTask:
             except ValueError as error:
                 if len(contexts) == 1:
                     raise
-                raise ValueError(f"context {index}: {error}") from None
+                raise prefixed(f"context {index}", error) from None
         counts = [len(question.joins) for question in self._questions]
         self._bounds = [0, *accumulate(counts)]
         self._scopes = repeated(own_scopes, counts)
