@@ -38,15 +38,15 @@ class LogprobList(Sequence[Entry]):
 
     def __init__(self, parts: Sequence[Array | list[None]], num_top: int, vocabulary: Vocabulary | None) -> None:
         """The list is `parts` end to end. Each is an array of records, or a None for each token with no logprob."""
-        self._parts = parts
+        self.parts = parts
         self._num_top = num_top
         self._vocabulary = vocabulary
 
     def __len__(self) -> int:
-        return sum(map(len, self._parts))
+        return sum(map(len, self.parts))
 
     def __iter__(self) -> Iterator[Entry]:
-        return (self._entry(record) for part in self._parts for record in part)
+        return (self._entry(record) for part in self.parts for record in part)
 
     @overload
     def __getitem__(self, index: int) -> Entry: ...
@@ -80,18 +80,29 @@ class LogprobList(Sequence[Entry]):
 
     def of_actual_tokens(self) -> list[float | None]:
         """The logprob of the token at each position, without making the dicts."""
-        parts = [part if isinstance(part, list) else part["logprob"].tolist() for part in self._parts]
+        parts = [part if isinstance(part, list) else part["logprob"].tolist() for part in self.parts]
         return [logprob for part in parts for logprob in part]
 
+    def with_actual_first(self) -> list[Entry]:
+        """A plain list in vLLM's order: each dict has the actual token, and then the other top logprobs by rank."""
+        records = (record for part in self.parts for record in part)
+        return [self._entry(record, actual_first=True) for record in records]
+
     def _entry_at(self, position: int) -> Entry:
-        for part in self._parts:
+        for part in self.parts:
             if position < len(part):
                 return self._entry(part[position])
             position -= len(part)
         raise IndexError(position)
 
-    def _entry(self, record: np.void | None) -> Entry:
-        return cast(Entry, None if record is None else _read_record(record, self._num_top, self._vocabulary))
+    def _entry(self, record: np.void | None, actual_first: bool = False) -> Entry:
+        if record is None:
+            return cast(Entry, None)
+        position = _read_record(record, self._num_top, self._vocabulary)
+        if actual_first:
+            token = int(record["token"])
+            position = {token: position[token]} | position
+        return cast(Entry, position)
 
 
 def _read_record(record: np.void, num_top: int, vocabulary: Vocabulary | None) -> Position:

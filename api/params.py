@@ -1,4 +1,7 @@
-"""The parameter objects. Their fields may be changed after they are made, so they are checked again on use."""
+"""The parameter objects. Their fields may be changed after they are made, so they are checked again on use.
+
+Each also takes TensorRT-LLM's other fields. Those that cannot change a result are dropped, and the rest are refused.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from logitrt.api.compat import tensorrt_llm
+from logitrt.api.compat.rules import check_attributes, takes_other_arguments
 from logitrt.api.inputs import validation
 
 _MAX_PENALTY = 1e9  # also the largest bias; no logit overflows with it
@@ -28,6 +33,7 @@ _FLAGS = (
 )
 
 
+@takes_other_arguments(tensorrt_llm.GUIDED_RULES)
 @dataclass(kw_only=True)
 class GuidedDecodingParams:
     """What the generated text must match. Set exactly one field.
@@ -47,6 +53,7 @@ class GuidedDecodingParams:
     json_object: bool = False
 
 
+@takes_other_arguments(tensorrt_llm.KV_CACHE_RULES)
 @dataclass(kw_only=True)
 class KvCacheConfig:
     """The size and use of the K/V cache.
@@ -72,6 +79,7 @@ class KvCacheConfig:
         validation.optional_integer("tokens_per_block", self.tokens_per_block, 1)
 
 
+@takes_other_arguments(tensorrt_llm.SAMPLING_RULES, tensorrt_llm.OUR_SAMPLING_NAME_FOR)
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to generate, and what to return. Decoding is greedy unless `temperature`, `top_k`, `top_p` or `min_p` is set.
@@ -146,6 +154,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         """Makes the checks that need no model. `generation/resolved_params.py` makes the others."""
+        check_attributes(self, tensorrt_llm.SAMPLING_RULES)
         self._check_integers()
         self._check_logits_settings()
         self._check_output_settings()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from functools import wraps
+from numbers import Number
 from typing import Any, TypeAlias, TypeVar
 
 Class = TypeVar("Class", bound=type[Any])
@@ -24,11 +25,11 @@ class Refused:
 
     def __init__(self, reason: str, *harmless: object) -> None:
         self.reason = reason
-        self.harmless = harmless
+        self.harmless = [each for each in harmless if each is not None]
 
     def accepts(self, value: object) -> bool:
-        # The types are compared first, because 0 equals False, and an array compares element by element.
-        return value is None or any(isinstance(value, type(each)) and value == each for each in self.harmless)
+        is_comparable = isinstance(value, str | Number | list | dict)  # an array compares element by element
+        return value is None or (is_comparable and value in self.harmless)
 
 
 Rules: TypeAlias = Mapping[str, Ignored | Refused]

@@ -2,6 +2,8 @@
 
 import re
 
+from logitrt.api.compat.rules import check_attributes
+from logitrt.api.compat.tensorrt_llm import GUIDED_RULES
 from logitrt.api.inputs import grammars, validation
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.params import GuidedDecodingParams
@@ -20,7 +22,7 @@ def checked_grammar(
     stop_ids: frozenset[int],
 ) -> Grammar:
     """`name` says in an error where the grammar came from."""
-    source = _grammar_source(guided)
+    source = grammar_source(guided)
     tokenizer = model_info.require_tokenizer()
     # A special token that stops the request may end the grammar too. An ordinary one is text, which must match.
     end_ids |= stop_ids & tokenizer.vocabulary.special_ids
@@ -43,7 +45,8 @@ def _literal_text(source: grammars.GrammarSource) -> str:
     return text.replace("\\", "")
 
 
-def _grammar_source(guided: GuidedDecodingParams) -> grammars.GrammarSource:
+def grammar_source(guided: GuidedDecodingParams) -> grammars.GrammarSource:
+    check_attributes(guided, GUIDED_RULES)
     kinds = [kind for kind in ("json", "regex", "grammar", "choice") if getattr(guided, kind) is not None]
     if validation.flag("json_object", guided.json_object):
         kinds.append("json_object")
