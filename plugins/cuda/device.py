@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from logitrt.plugins.cuda.array import DeviceArray, Shape
 from logitrt.plugins.cuda.kernel import Kernel, KernelSpec
 from logitrt.plugins.cuda.source import Defines
+from logitrt.plugins.cuda.virtual_memory import VirtualMemory
 from logitrt.utils.arrays import Array
 
 
@@ -29,6 +30,7 @@ class Device(Protocol):
     """One stream of work. Copies, kernels and graphs are asynchronous, and run in the order they were enqueued."""
 
     multiprocessors: int
+    virtual_memory: VirtualMemory | None  # holds the large arrays of `allocate`, if the driver can
 
     def activate(self) -> None:
         """Makes the device usable from the calling thread."""
@@ -38,6 +40,9 @@ class Device(Protocol):
 
     def allocate(self, shape: Shape, dtype: DTypeLike) -> DeviceArray:
         """An array of zeros, which lives until `close`."""
+
+    def zero(self, target: DeviceArray) -> None:
+        """Enqueues filling it with zeros."""
 
     def allocate_pinned(self, num_words: int) -> Array:
         """int32 host memory, which the device can copy to and from without stalling the host."""

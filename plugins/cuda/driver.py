@@ -1,4 +1,4 @@
-"""Every call into the CUDA driver.
+"""The calls into the CUDA driver, apart from those of `virtual_memory.py`.
 
 `cuda.core` could replace these wrappers, but that change has to be checked on a GPU first.
 """
@@ -18,15 +18,13 @@ from logitrt.plugins.cuda.device import Event, Graph
 from logitrt.plugins.cuda.kernel import Kernel, KernelSpec, PackedArguments
 from logitrt.plugins.cuda.nvrtc import compile_kernels
 from logitrt.plugins.cuda.source import Defines
+from logitrt.plugins.cuda.status import CudaError, call
+from logitrt.plugins.cuda.virtual_memory import VirtualMemory
 from logitrt.utils.arrays import Array
 
 OLDEST_ARCHITECTURE = 80  # bf16 tensor cores and cp.async
 OLDEST_DRIVER = 13000
 _IMPORTING_PID = os.getpid()
-
-
-class CudaError(RuntimeError):
-    pass
 
 
 class CudaForkError(CudaError):
@@ -54,14 +52,6 @@ class Gpu:
         return None
 
 
-def _call(function: Any, *arguments: object) -> Any:
-    """Calls a cuda-python function, which returns a status and then its results. Raises if the status is an error."""
-    status, *results = function(*arguments)
-    if status.value != 0:
-        raise CudaError(f"{function.__name__} failed with {status.name}")
-    return results[0] if len(results) == 1 else results
-
-
 def has_driver() -> bool:
     """Answers without cuda-python, so that a base install can tell that a GPU is going unused."""
     for library in ("libcuda.so.1", "nvcuda.dll"):
@@ -82,8 +72,8 @@ def find_gpu() -> Gpu:
     except ImportError:
         raise CudaError("cuda-python is not installed; install logitrt's `rtx` extra") from None
     try:
-        _call(driver.cuInit, 0)
-        device = _call(driver.cuDeviceGet, 0)
+        call(driver.cuInit, 0)
+        device = call(driver.cuDeviceGet, 0)
     except RuntimeError as error:
         if os.getpid() != _IMPORTING_PID and "CUDA_ERROR_NOT_INITIALIZED" in str(error):
             raise CudaForkError("CUDA was initialised before this process was forked, so it cannot use a GPU") from None
@@ -91,14 +81,14 @@ def find_gpu() -> Gpu:
 
     def attribute(name: str) -> int:
         code = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_call(driver.cuDeviceGetAttribute, code, device))
+        return int(call(driver.cuDeviceGetAttribute, code, device))
 
     return Gpu(
-        name=_call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode(),
+        name=call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode(),
         architecture=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
-        memory=_call(driver.cuDeviceTotalMem, device),
+        memory=call(driver.cuDeviceTotalMem, device),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
-        driver=_call(driver.cuDriverGetVersion),
+        driver=call(driver.cuDriverGetVersion),
     )
 
 
@@ -118,7 +108,7 @@ def keeping_current_context() -> Iterator[None]:
         return
     from cuda.bindings import driver
 
-    context = _call(driver.cuCtxGetCurrent)
+    context = call(driver.cuCtxGetCurrent)
     try:
         yield
     finally:
@@ -132,7 +122,7 @@ class _CudaGraph:
         self._stream = stream
 
     def replay(self) -> None:
-        _call(self._driver.cuGraphLaunch, self._executable, self._stream)
+        call(self._driver.cuGraphLaunch, self._executable, self._stream)
 
     def close(self) -> None:
         if self._executable is not None:
@@ -149,7 +139,7 @@ class _CudaEvent:
         self._spare_handles = spare_handles
 
     def synchronize(self) -> None:
-        _call(self._driver.cuEventSynchronize, self._handle)
+        call(self._driver.cuEventSynchronize, self._handle)
         self._spare_handles.append(self._handle)
 
 
@@ -165,13 +155,18 @@ class CudaDevice:
         self._resources = ExitStack()
         self._modules: dict[object, Any] = {}
         self._spare_events: list[Any] = []
-        device = _call(driver.cuDeviceGet, 0)
-        self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
+        device = call(driver.cuDeviceGet, 0)
+        self._context = call(driver.cuDevicePrimaryCtxRetain, device)
         self._resources.callback(driver.cuDevicePrimaryCtxRelease, device)
         self.activate()
         non_blocking = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-        self._stream = self._own(_call(driver.cuStreamCreate, non_blocking), driver.cuStreamDestroy)
+        self._stream = self._own(call(driver.cuStreamCreate, non_blocking), driver.cuStreamDestroy)
         self.stream = int(self._stream)
+        self.virtual_memory: VirtualMemory | None = None
+        can_map = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        if call(driver.cuDeviceGetAttribute, can_map, device):
+            self.virtual_memory = VirtualMemory(driver)
+            self.on_close(self.virtual_memory.close)
 
     def _own(self, handle: Any, release: Callable[[Any], object]) -> Any:
         """Returns `handle`, which `close` will release."""
@@ -183,14 +178,20 @@ class CudaDevice:
         self._resources.callback(release)
 
     def activate(self) -> None:
-        _call(self._driver.cuCtxSetCurrent, self._context)
+        call(self._driver.cuCtxSetCurrent, self._context)
 
     def free_memory(self) -> int:
-        free, _total = _call(self._driver.cuMemGetInfo)
+        free, _total = call(self._driver.cuMemGetInfo)
         return int(free)
 
     def allocate(self, shape: Shape, dtype: DTypeLike) -> DeviceArray:
-        return self._allocate(shape, dtype, self._resources)
+        size = size_in_bytes(shape, dtype)
+        if self.virtual_memory is None or size < self.virtual_memory.granularity:  # the driver packs small ones
+            return self._allocate(shape, dtype, self._resources)
+        with self._explaining_failure(size):
+            memory = self.virtual_memory.allocate(size)
+        self.zero(memory)
+        return memory.view(shape, dtype)
 
     @contextmanager
     def temporary(self, shape: Shape, dtype: DTypeLike) -> Iterator[DeviceArray]:
@@ -202,41 +203,51 @@ class CudaDevice:
 
     def _allocate(self, shape: Shape, dtype: DTypeLike, owner: ExitStack) -> DeviceArray:
         size = max(size_in_bytes(shape, dtype), 1)  # the driver refuses zero bytes
+        with self._explaining_failure(size):
+            address = call(self._driver.cuMemAlloc, size)
+        owner.callback(self._driver.cuMemFree, address)
+        array = DeviceArray(int(address), as_shape(shape), np.dtype(dtype))
+        self.zero(array)
+        return array
+
+    @contextmanager
+    def _explaining_failure(self, size: int) -> Iterator[None]:
         try:
-            address = _call(self._driver.cuMemAlloc, size)
+            yield
         except CudaError as error:
             raise CudaError(
                 f"cannot allocate {size / 2**20:,.0f} MiB on {self.gpu.name} ({error}); free some of its memory, "
                 "or lower max_num_tokens, max_batch_size or free_gpu_memory_fraction"
             ) from None
-        owner.callback(self._driver.cuMemFree, address)
-        _call(self._driver.cuMemsetD8Async, address, 0, size, self._stream)
-        return DeviceArray(int(address), as_shape(shape), np.dtype(dtype))
+
+    def zero(self, target: DeviceArray) -> None:
+        if target.nbytes:
+            call(self._driver.cuMemsetD8Async, target.address, 0, target.nbytes, self._stream)
 
     def allocate_pinned(self, num_words: int) -> Array:
-        address = self._own(_call(self._driver.cuMemHostAlloc, 4 * num_words, 0), self._driver.cuMemFreeHost)
+        address = self._own(call(self._driver.cuMemHostAlloc, 4 * num_words, 0), self._driver.cuMemFreeHost)
         return np.ctypeslib.as_array((ctypes.c_int32 * num_words).from_address(int(address)))
 
     def upload(self, target: DeviceArray, source: Array) -> None:
-        _call(self._driver.cuMemcpyHtoDAsync, target.address, source.ctypes.data, source.nbytes, self._stream)
+        call(self._driver.cuMemcpyHtoDAsync, target.address, source.ctypes.data, source.nbytes, self._stream)
 
     def download(self, target: Array, source: DeviceArray) -> None:
-        _call(self._driver.cuMemcpyDtoHAsync, target.ctypes.data, source.address, target.nbytes, self._stream)
+        call(self._driver.cuMemcpyDtoHAsync, target.ctypes.data, source.address, target.nbytes, self._stream)
 
     def load_kernel(self, spec: KernelSpec, defines: Defines, shared_bytes: int = 0) -> Kernel:
         driver = self._driver
         variant = (spec.source, tuple(defines.items()))
         if variant not in self._modules:
             cubin = compile_kernels(spec.source, defines, self.gpu.architecture)
-            self._modules[variant] = self._own(_call(driver.cuModuleLoadData, cubin), driver.cuModuleUnload)
-        function = _call(driver.cuModuleGetFunction, self._modules[variant], spec.name.encode())
+            self._modules[variant] = self._own(call(driver.cuModuleLoadData, cubin), driver.cuModuleUnload)
+        function = call(driver.cuModuleGetFunction, self._modules[variant], spec.name.encode())
         if shared_bytes:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _call(driver.cuFuncSetAttribute, function, limit, shared_bytes)
+            call(driver.cuFuncSetAttribute, function, limit, shared_bytes)
 
         def enqueue(grid: int, block: int, packed: PackedArguments, stream: int | None) -> None:
             handle = self._stream if stream is None else driver.CUstream(stream)
-            _call(driver.cuLaunchKernel, function, grid, 1, 1, block, 1, 1, shared_bytes, handle, packed.address, 0)
+            call(driver.cuLaunchKernel, function, grid, 1, 1, block, 1, 1, shared_bytes, handle, packed.address, 0)
 
         return Kernel(spec, defines, enqueue)
 
@@ -244,13 +255,13 @@ class CudaDevice:
         driver = self._driver
         recording = self._record(enqueue)
         try:
-            executable = _call(driver.cuGraphInstantiate, recording, 0)
+            executable = call(driver.cuGraphInstantiate, recording, 0)
         finally:
             driver.cuGraphDestroy(recording)
         graph = _CudaGraph(driver, executable, self._stream)
         self.on_close(graph.close)
         # Otherwise the first replay would upload it, and take that time and memory while requests are running.
-        _call(driver.cuGraphUpload, executable, self._stream)
+        call(driver.cuGraphUpload, executable, self._stream)
         self.synchronize()
         return graph
 
@@ -258,7 +269,7 @@ class CudaDevice:
         driver = self._driver
         # Thread-local, so that most of the user's own CUDA calls in other threads do not spoil the capture.
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        _call(driver.cuStreamBeginCapture, self._stream, mode)
+        call(driver.cuStreamBeginCapture, self._stream, mode)
         try:
             enqueue()
         except BaseException as error:
@@ -269,7 +280,7 @@ class CudaDevice:
                 # Each library reports a spoiled capture with an exception of its own.
                 raise CudaError(f"the capture failed with {status.name} ({error})") from error
             raise
-        return _call(driver.cuStreamEndCapture, self._stream)
+        return call(driver.cuStreamEndCapture, self._stream)
 
     def record_event(self) -> Event:
         driver = self._driver
@@ -277,15 +288,15 @@ class CudaDevice:
             handle = self._spare_events.pop()
         else:
             untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
-            handle = self._own(_call(driver.cuEventCreate, untimed), driver.cuEventDestroy)
-        _call(driver.cuEventRecord, handle, self._stream)
+            handle = self._own(call(driver.cuEventCreate, untimed), driver.cuEventDestroy)
+        call(driver.cuEventRecord, handle, self._stream)
         return _CudaEvent(driver, handle, self._spare_events)
 
     def synchronize(self) -> None:
         self.record_event().synchronize()
 
     def synchronize_all_streams(self) -> None:
-        _call(self._driver.cuCtxSynchronize)
+        call(self._driver.cuCtxSynchronize)
 
     def close(self) -> None:
         # Statuses are ignored. After a device fault every call fails, but the rest must still be released.

@@ -119,6 +119,7 @@ from logitrt.plugins.cuda.driver import CudaDevice, CudaError, Gpu
 from logitrt.plugins.attention.kernel_specs import SLOT_TABLE_CU
 from logitrt.plugins.cuda.device import to_device, to_host
 from logitrt.plugins.cuda.kernel import KernelSpec, Output
+from logitrt.plugins.cuda.offload import Offloader
 from logitrt.runtime.backends import select as backends
 from logitrt.runtime.config import EngineOptions
 
@@ -151,6 +152,16 @@ assert library.graphs_launched() == 1
 device.synchronize_all_streams()
 with pytest.raises(CudaError, match="cannot allocate 32,768 MiB on Stand-in.*OUT_OF_MEMORY"):
     device.allocate(2**35, np.uint8)
+
+values = np.arange(2**19 + 1, dtype=np.int32)  # just over a granule
+kept, dropped, offloader = to_device(device, values), to_device(device, values), Offloader(device)
+held = library.resources_held()
+offloader.offload(discard=[dropped])
+assert library.resources_held() == held - 2
+offloader.restore()
+assert (to_host(device, kept) == values).all() and not to_host(device, dropped).any()
+offloader.offload(discard=[])
+offloader.restore([kept])  # so that closing meets a mapped range and an unmapped one
 
 with device.temporary(16, np.int32) as scratch:
     held = library.resources_held()

@@ -11,6 +11,7 @@ from logitrt.build.weights.update import Update, full_update
 from logitrt.plugins.attention.cuda import check_head_dim
 from logitrt.plugins.batch import Batch
 from logitrt.plugins.cuda.device import Device
+from logitrt.plugins.cuda.offload import Offloader
 from logitrt.plugins.sampling.cuda import SamplerState
 from logitrt.runtime.backends.base import Limits, LmHeadBatch
 from logitrt.runtime.backends.gpu.checks.lm_head import choose_lm_head
@@ -45,6 +46,7 @@ class GpuExecutor:
     ) -> None:
         """`open_stages` takes the dtype and the most tokens in a step. The executor owns `device`."""
         self.device = device
+        self._offloader = Offloader(device)
         spec = engine.spec
         dtype = options.dtype or engine.manifest.dtype
         requested = options.requested_limits(engine.manifest, DEFAULT_MAX_NUM_TOKENS, DEFAULT_KV_TOKENS)
@@ -139,8 +141,15 @@ class GpuExecutor:
         return staging.end_step()
 
     def update_weights(self, update: Update) -> None:
-        """Writes them in place, so every plan and captured graph stays valid."""
+        """Writes them in place, so every plan and captured graph stays valid.
+
+        Asleep, it first brings the weights back to the device, and leaves them there. The cache stays free.
+        """
         self.device.activate()
+        try:
+            self._offloader.restore([self._weights.memory])
+        except MemoryError as error:
+            raise ValueError(str(error)) from None
         self.device.synchronize_all_streams()  # another library may still be computing an array that it lends us
         try:
             self._write_weights(update)
@@ -153,5 +162,15 @@ class GpuExecutor:
             self._tower.read_tables()
             self.image_features.clear()
 
+    def sleep(self, level: int) -> None:
+        self.device.activate()
+        dropped_weights = [self._weights.memory] if level == 2 else []
+        self._offloader.offload(discard=[*self.decoder.kv_caches, *dropped_weights])
+
+    def wake_up(self) -> None:
+        self.device.activate()
+        self._offloader.restore()
+
     def close(self) -> None:
+        self._offloader.close()
         self.device.close()

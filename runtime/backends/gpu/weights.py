@@ -33,7 +33,7 @@ class DeviceWeights:
         for name, shape in shapes.items():
             offsets[name] = total_bytes
             total_bytes += round_up(size_in_bytes(shape, dtypes[name]), _ALIGNMENT)
-        memory = device.allocate(total_bytes, np.uint8)
+        self.memory = memory = device.allocate(total_bytes, np.uint8)
         self.arrays = {name: memory[offsets[name] :].view(shape, dtypes[name]) for name, shape in shapes.items()}
 
     def write(self, update: Update) -> None:

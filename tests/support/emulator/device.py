@@ -16,7 +16,9 @@ import numpy as np
 from logitrt.plugins.cuda.array import DeviceArray, as_shape, size_in_bytes
 from logitrt.plugins.cuda.driver import Gpu
 from logitrt.plugins.cuda.kernel import Kernel
+from logitrt.plugins.cuda.virtual_memory import VirtualMemory
 from support.emulator.compiler import load_library
+from support.emulator.virtual_memory import EmulatedMemoryCalls
 
 _one_grid_at_a_time = threading.Lock()
 _libc = ctypes.CDLL(None)  # the process's own allocator, which is AddressSanitizer's when that is loaded
@@ -54,6 +56,7 @@ class EmulatedDevice:
     multiprocessors = 2
     stream = 7
     graph_bytes = 0  # how much free memory each graph takes
+    is_memory_bounded = False  # whether mapping more than is free fails
 
     def __init__(self):
         self.allocations = []  # the start and end of each
@@ -66,6 +69,11 @@ class EmulatedDevice:
         self._captured = None
         self._num_enqueued = 0
         self._num_done = 0
+        self.virtual_memory = VirtualMemory(EmulatedMemoryCalls(self))
+
+    @property
+    def is_idle(self):
+        return not self._queue
 
     @property
     def is_capturing(self):
@@ -73,7 +81,7 @@ class EmulatedDevice:
 
     @property
     def holds_resources(self):
-        return bool(self._on_close)
+        return bool(self._on_close or self.virtual_memory.ranges)
 
     def enqueue(self, operation):
         if self.is_capturing:
@@ -96,6 +104,16 @@ class EmulatedDevice:
 
     def allocate(self, shape, dtype):
         self._forbid_while_capturing()
+        memory = self.virtual_memory.allocate(max(size_in_bytes(shape, dtype), 1))
+        ctypes.memset(memory.address, 0, memory.nbytes)
+        return memory.view(shape, dtype)
+
+    def zero(self, target):
+        self.check_range(target.address, target.nbytes)
+        self.enqueue(lambda: ctypes.memset(target.address, 0, target.nbytes))
+
+    def _allocate_from_heap(self, shape, dtype):
+        self._forbid_while_capturing()
         size = size_in_bytes(shape, dtype)
         address = ctypes.c_void_p()
         assert _libc.posix_memalign(ctypes.byref(address), ctypes.c_size_t(256), ctypes.c_size_t(max(size, 1))) == 0
@@ -107,7 +125,7 @@ class EmulatedDevice:
 
     @contextmanager
     def temporary(self, shape, dtype):
-        array = self.allocate(shape, dtype)
+        array = self._allocate_from_heap(shape, dtype)
         yield array
         self.synchronize()
         self.allocations.remove((array.address, array.address + array.nbytes))
@@ -183,3 +201,4 @@ class EmulatedDevice:
         self._queue.clear()
         while self._on_close:
             self._on_close.pop()()
+        self.virtual_memory.close()

@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 typedef void* Handle;
 static int held, capturing, spoiled, graph_launches;
@@ -59,6 +60,28 @@ int cuGraphInstantiateWithFlags(Handle* executable, Handle graph, uint64_t flags
 int cuGraphExecDestroy(Handle executable) { return drop(executable); }
 int cuGraphUpload(Handle executable, Handle stream) { return !executable; }
 int cuGraphLaunch(Handle executable, Handle stream) { return ++graph_launches, 0; }
+
+// A reserved range faults until it is mapped and given access, as on a GPU.
+#define GRANULE (2 << 20)
+static void* no_access(void* address, size_t size) {
+  return mmap(address, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0), -1, 0);
+}
+int cuMemGetAllocationGranularity(size_t* size, const int* properties, int option) { return *size = GRANULE, option; }
+int cuMemAddressReserve(void** address, size_t size, size_t alignment, void* wanted, uint64_t flags) {
+  return size % GRANULE ? 1 : (*address = no_access(0, size), ++held, 0);
+}
+int cuMemAddressFree(void* address, size_t size) { return --held, munmap(address, size) != 0; }
+int cuMemCreate(Handle* memory, size_t size, const int* properties, uint64_t flags) {
+  int is_pinned_on_device = properties[0] == 1 && properties[2] == 1 && properties[3] == 0;
+  return !is_pinned_on_device ? 1 : size >> 34 ? 2 : make(memory);
+}
+int cuMemRelease(Handle memory) { return drop(memory); }
+int cuMemMap(void* address, size_t size, size_t offset, Handle memory, uint64_t flags) { return ++held, !memory; }
+int cuMemUnmap(void* address, size_t size) { return --held, no_access(address, size) != address; }
+int cuMemSetAccess(void* address, size_t size, const int* access, size_t count) {
+  if (count != 1 || access[0] != 1 || access[2] != 3) return 1;  // on the device, to read and write
+  return mprotect(address, size, PROT_READ | PROT_WRITE) ? 1 : (memset(address, 0xff, size), 0);
+}
 
 int cuLaunchKernel(Handle function, unsigned blocks, unsigned by, unsigned bz, unsigned threads, unsigned ty, unsigned tz,
                    unsigned shared, Handle stream, void** arguments, void** extra) {
