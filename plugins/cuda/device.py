@@ -1,6 +1,7 @@
 """What kernel launchers and the GPU executor need from a device. `driver.CudaDevice` is the real one."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
@@ -58,6 +59,9 @@ class Device(Protocol):
 
     def capture(self, enqueue: Callable[[], None]) -> Graph:
         """Records what `enqueue` launches, without running it. After a `RuntimeError` the stream is usable again."""
+
+    def fork(self) -> AbstractContextManager[int]:
+        """A second stream, for kernels that may run beside this one's until the context ends. It can be captured."""
 
     def record_event(self) -> Event: ...
 

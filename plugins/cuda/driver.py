@@ -162,6 +162,8 @@ class CudaDevice:
         non_blocking = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
         self._stream = self._own(call(driver.cuStreamCreate, non_blocking), driver.cuStreamDestroy)
         self.stream = int(self._stream)
+        self._side_stream = self._own(call(driver.cuStreamCreate, non_blocking), driver.cuStreamDestroy)
+        self._fork_event = self._new_event()
         self.virtual_memory: VirtualMemory | None = None
         can_map = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
         if call(driver.cuDeviceGetAttribute, can_map, device):
@@ -282,13 +284,26 @@ class CudaDevice:
             raise
         return call(driver.cuStreamEndCapture, self._stream)
 
+    @contextmanager
+    def fork(self) -> Iterator[int]:
+        self._order(self._stream, self._side_stream)
+        try:
+            yield int(self._side_stream)
+        finally:
+            self._order(self._side_stream, self._stream)
+
+    def _order(self, first: Any, then: Any) -> None:
+        """Makes later work on the stream `then` wait for what `first` holds now."""
+        call(self._driver.cuEventRecord, self._fork_event, first)
+        call(self._driver.cuStreamWaitEvent, then, self._fork_event, 0)
+
+    def _new_event(self) -> Any:
+        untimed = self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        return self._own(call(self._driver.cuEventCreate, untimed), self._driver.cuEventDestroy)
+
     def record_event(self) -> Event:
         driver = self._driver
-        if self._spare_events:
-            handle = self._spare_events.pop()
-        else:
-            untimed = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
-            handle = self._own(call(driver.cuEventCreate, untimed), driver.cuEventDestroy)
+        handle = self._spare_events.pop() if self._spare_events else self._new_event()
         call(driver.cuEventRecord, handle, self._stream)
         return _CudaEvent(driver, handle, self._spare_events)
 

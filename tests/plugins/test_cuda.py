@@ -136,6 +136,9 @@ for stream in (None, 99):
     kernel(grid=3, block=64, stream=stream, real=0.5, integer=-2**40, seen=seen)
     assert to_host(device, seen).tolist() == [3, 64, 70000, stream or device.stream, -2**40, 0.5]
 
+with device.fork() as side_stream:
+    assert side_stream not in (0, device.stream)
+
 def spoil_the_capture():
     library.cuCtxSynchronize()
     raise LookupError("a library's own error")

@@ -55,6 +55,7 @@ class EmulatedDevice:
     gpu = Gpu("Emulator", architecture=90, memory=2**28, multiprocessors=2, driver=13000)
     multiprocessors = 2
     stream = 7
+    side_stream = 8
     graph_bytes = 0  # how much free memory each graph takes
     is_memory_bounded = False  # whether mapping more than is free fails
 
@@ -67,6 +68,7 @@ class EmulatedDevice:
         self._on_close = []
         self._queue = deque()
         self._captured = None
+        self._forked = None
         self._num_enqueued = 0
         self._num_done = 0
         self.virtual_memory = VirtualMemory(EmulatedMemoryCalls(self))
@@ -158,14 +160,17 @@ class EmulatedDevice:
         function = getattr(load_library(spec.source, tuple(defines.items())), f"launch_{spec.name}")
 
         def enqueue(grid, block, packed, stream):
-            assert stream in (None, self.stream)
+            assert stream in (None, self.stream, self.side_stream)
 
             def run():
                 with _one_grid_at_a_time:
                     function(grid, block, shared_bytes, ctypes.c_void_p(packed.address))
 
             run.__qualname__ = spec.name
-            self.enqueue(run)
+            if stream == self.side_stream:
+                self._forked.append(run)
+            else:
+                self.enqueue(run)
 
         return Kernel(spec, defines, enqueue)
 
@@ -176,6 +181,17 @@ class EmulatedDevice:
             return EmulatedGraph(self, self._captured)
         finally:
             self._captured = None
+
+    @contextmanager
+    def fork(self):
+        """The side stream's kernels run as late as they may, so a missing wait for them gives wrong values."""
+        self._forked = forked = []
+        try:
+            yield self.side_stream
+        finally:
+            self._forked = None
+            for operation in forked:
+                self.enqueue(operation)
 
     def record_event(self):
         self._forbid_while_capturing()

@@ -52,6 +52,7 @@ int cuFuncSetAttribute(Handle function, int which, int value) { return which != 
 int cuEventCreate(Handle* event, unsigned flags) { return make(event); }
 int cuEventDestroy(Handle event) { return drop(event); }
 int cuEventRecord(Handle event, Handle stream) { return 0; }
+int cuStreamWaitEvent(Handle stream, Handle event, unsigned flags) { return !stream || !event; }
 int cuEventSynchronize(Handle event) { return 0; }
 int cuStreamBeginCapture(Handle stream, int mode) { return capturing++ || mode != 1; }
 int cuStreamEndCapture(Handle stream, Handle* graph) { return capturing = 0, spoiled ? (spoiled = 0, 901) : make(graph); }
