@@ -68,7 +68,7 @@ class GpuDecoder:
             shape: AttentionKernels(device, shape, dtype, scratch, bidirectional=spec.bidirectional_images)
             for shape in spec.attention_shapes
         }
-        self._kv_caches: list[DeviceArray] = []
+        self.kv_caches: list[DeviceArray] = []
         self.kv_bytes_per_token = spec.num_layers * size_in_bytes(self._slot_shape, self._dtype)
 
         self._has_extras = bool(spec.vision or spec.rope_axes or spec.bidirectional_images)
@@ -87,12 +87,12 @@ class GpuDecoder:
 
     def allocate_kv_cache(self, num_slots: int) -> None:
         shape = (num_slots, *self._slot_shape)
-        self._kv_caches = [self._device.allocate(shape, self._dtype) for _ in range(self._spec.num_layers)]
+        self.kv_caches = [self._device.allocate(shape, self._dtype) for _ in range(self._spec.num_layers)]
 
     def allocate_placeholder_kv_cache(self) -> None:
         """One slot that all layers share. That is enough to capture graphs, but not to run them."""
         placeholder = self._device.allocate((1, *self._slot_shape), self._dtype)
-        self._kv_caches = [placeholder] * self._spec.num_layers
+        self.kv_caches = [placeholder] * self._spec.num_layers
 
     def upload(self, batch: Batch, staging: StagingBuffer) -> None:
         """Plans a step's attention, and copies the step to the device."""
@@ -165,7 +165,7 @@ class GpuDecoder:
             num_tokens=num_tokens,
             step=self.step,
             qkv=self.buffers["qkv"],
-            kv_cache=self._kv_caches[layer],
+            kv_cache=self.kv_caches[layer],
             slot_table=self._slot_table,
             scale=self._spec.layer(layer).attention_scale,
             norm_weight=self._weights.get(f"layers.{layer}.qk_norm.weight"),
