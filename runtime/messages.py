@@ -60,7 +60,7 @@ class Request:
     extra_keys: ExtraKeys | None = None
     group_id: int | None = None  # the requests of one call share it, and share their turns; None is a group of one
     images: Sequence[PromptImage] = ()  # in the order of their positions
-    adapter: Adapter | None = None  # the scheduler adds its digest to the extra keys
+    adapter: Adapter | None = None  # needs `Limits.max_loras`; the scheduler adds its digest to the extra keys
 
 
 @dataclass(slots=True)

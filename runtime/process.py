@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from logitrt.build.engine.folder import EngineFolder
+from logitrt.runtime.adapter_transfer import AdapterReceiver, AdapterSender
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.backends.select import open_executor
 from logitrt.runtime.config import EngineOptions
@@ -69,6 +70,7 @@ class _Sender:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._adapters = AdapterSender(self._outbox.put)
         threading.Thread(target=self._run, name="logitrt-sender", daemon=True).start()
 
     def send(self, item: object) -> None:
@@ -79,8 +81,17 @@ class _Sender:
 
     def _run(self) -> None:
         with suppress(OSError):  # the other end has gone, which this end's reader reports
-            while (item := self._outbox.get()) is not None:
-                self._connection.send(item)
+            while self._send_next():
+                pass
+
+    def _send_next(self) -> bool:
+        """Returns False once closed. It is a call of its own, so that no message is held while the next is awaited."""
+        message = self._outbox.get()
+        if message is None:
+            return False
+        for item in self._adapters.items_for(message):
+            self._connection.send(item)
+        return True
 
 
 class SubprocessClient:
@@ -164,7 +175,8 @@ def _run_child() -> None:
 
 
 def _forward_messages(connection: Connection, client: InprocClient) -> None:
+    adapters = AdapterReceiver(client.send)
     with suppress(EOFError, OSError):  # the parent has gone
         while True:
-            client.send(connection.recv())
+            adapters.receive(connection.recv())
     client.send(Shutdown())

@@ -60,6 +60,10 @@ def _digests(request: Any) -> list[bytes]:
     return [image.digest for image, _ in request.images]
 
 
+def _adapter_digest(request: Request | ScoreRequest) -> str:
+    return request.adapter.digest if request.adapter else ""
+
+
 class Dispatcher:
     """Its thread runs the client until it is shut down. Every request then finishes, and every call is answered."""
 
@@ -100,6 +104,9 @@ class Dispatcher:
             requests.sort(key=attrgetter("prompt"))
             if any(request.images for request in requests):
                 requests.sort(key=_digests)
+        if self.client.limits.max_loras:
+            # A call's requests start in order, so those with one adapter should not wait behind another's for a slot.
+            requests.sort(key=_adapter_digest)
         with self._lock:
             self._check_running()
             self._listeners.update(by_id)

@@ -4,15 +4,18 @@ Groups take turns, and a turn is an equal share of the step. At most one sequenc
 two could each hold the slots that the other needs. While others wait it gets half of each step, and the other half goes
 to sequences that fit there whole. A token of a generating sequence takes a whole step, so steps are shorter while one
 of those shares the engine with another group. Images may end a chunk sooner or later: see `ImageBudget`.
+A group whose adapter has no slot is passed over, and holds up nobody: see `AdapterSlots`.
 """
 
 import itertools
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.backends.image_features import ImageFeatures
 from logitrt.runtime.kv_cache.manager import KVCacheManager
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle
+from logitrt.runtime.scheduler.adapters.slots import AdapterSlots, Waiter
 from logitrt.runtime.scheduler.images.budget import ImageBudget
 from logitrt.runtime.scheduler.pacing import Pacer
 from logitrt.runtime.scheduler.request_table import RequestTable
@@ -37,10 +40,15 @@ class Prefills:
     score_parts: list[ScorePart] = field(default_factory=list)
     admitted: list[int] = field(default_factory=list)  # the requests that start in this step
     skipped: set[int] = field(default_factory=set)  # the groups that get no more of it
+    max_skipped: int = _MAX_SKIPPED_GROUPS
 
     @property
     def step_room(self) -> int:
         return self.budget + self.reserve
+
+
+def _needs_adapter(group: Waiter) -> bool:
+    return bool(group.items) and group.first.request.adapter is not None
 
 
 class Admission:
@@ -51,7 +59,9 @@ class Admission:
         table: RequestTable,
         counters: Counters,
         image_features: ImageFeatures | None,
+        adapters: AdapterSlots,
     ) -> None:
+        self._adapters = adapters
         self._limits = limits
         self._kv_cache = kv_cache
         self._table = table
@@ -60,7 +70,7 @@ class Admission:
         turns = itertools.count(1)
         self.waiting: TurnQueue[Sequence] = TurnQueue(turns)
         self.images = ImageBudget(limits, image_features)
-        self.scores = ScoreQueue(limits, kv_cache, counters, TurnQueue(turns), self.images)
+        self.scores = ScoreQueue(limits, kv_cache, counters, TurnQueue(turns), self.images, adapters)
         self._last_served: int | None = None  # its turn ends only at the next one, so a group that came since is ahead
         self._promised: int | None = None  # the waiting request for which room has been made
 
@@ -77,7 +87,8 @@ class Admission:
             return self._table.newest_of_largest_group()
 
         groups = itertools.islice(self.waiting.groups.values(), self._limits.max_batch_size + 1)
-        group = next((group for group in groups if sizes.get(group.id, 0) + 2 <= largest_size), None)
+        smaller = (group for group in groups if sizes.get(group.id, 0) + 2 <= largest_size)
+        group = next(itertools.filterfalse(self._lacks_adapter, smaller), None)
         if group is None:
             return None
         if self._table.free_indices and (group.id in sizes or self._would_fit(group.first)):
@@ -91,9 +102,11 @@ class Admission:
         paced_budget = min(budget, paced_size)
         prefills = Prefills(step_number, paced_size, paced_budget, reserve=budget - paced_budget)
         self.images.start_step(paced_size, budget)
+        if self._adapters.is_awaited:
+            self._adapters.keep_in_line(_needs_adapter)
         has_scoring = not self.scores.idle
         has_room = not budget or self._continue_begun(prefills)
-        while has_room and prefills.budget > 0 and len(prefills.skipped) < _MAX_SKIPPED_GROUPS:
+        while has_room and prefills.budget > 0 and len(prefills.skipped) < prefills.max_skipped:
             has_room = self._take_turn(prefills) and not self.images.is_blocked
         if has_scoring:
             self.scores.end_step()
@@ -154,6 +167,19 @@ class Admission:
             return self._score(prefills, scoring)
         return generating is not None and self._generate(prefills, generating)
 
+    def _lacks_adapter(self, group: Waiter) -> bool:
+        adapter = group.first.request.adapter
+        return adapter is not None and self._adapters.find(adapter, group) is None
+
+    def _skip_without_adapters(self, prefills: Prefills) -> None:
+        """Puts every group that lacks a slot in line. That costs no look at the cache, so any number may be skipped."""
+        groups: list[Waiter] = [*self.waiting.groups.values(), *self.scores.queue.groups.values()]
+        for group in sorted(groups, key=attrgetter("turn")):
+            if group.id not in prefills.skipped and self._lacks_adapter(group):
+                self._adapters.join_line(group)
+                prefills.skipped.add(group.id)
+                prefills.max_skipped += 1
+
     def _room(self, prefills: Prefills) -> int:
         """The most tokens that the next sequence may take."""
         return prefills.step_room if self._whole_only else prefills.budget
@@ -162,6 +188,9 @@ class Admission:
         return max(1, total // self._num_groups)
 
     def _score(self, prefills: Prefills, group: Group[ScoreProgress]) -> bool:
+        if self._lacks_adapter(group):
+            self._skip_without_adapters(prefills)
+            return True
         quota = min(prefills.budget, self._quota(prefills.paced_size))
         turn = ScoreTurn(self._room(prefills), prefills.step_room, quota, self._whole_only)
         if self._add_score_part(prefills, group.first, turn):
@@ -186,6 +215,9 @@ class Admission:
         budget_at_end = max(0, prefills.budget - self._quota(prefills.paced_size))
         for _ in range(self._quota(len(self._table.free_indices))):
             sequence = group.first
+            if sequence.request.adapter and self._lacks_adapter(group):
+                self._skip_without_adapters(prefills)
+                break
             room = self._room(prefills)
             if not self._admit(prefills, sequence, room):
                 # Only a group with nothing running holds up the rest, so that none takes the slots that it waits for.
@@ -210,6 +242,8 @@ class Admission:
             self._kv_cache.release(handle)
             return False
 
+        if request.adapter:
+            self._adapters.take(request.adapter, self.waiting.groups[sequence.group_id])
         self.waiting.remove(request.id)
         self._table.add(sequence, handle)
         if self._promised == request.id:

@@ -14,9 +14,10 @@ from logitrt.runtime.backends.image_features import ImageFeatures
 from logitrt.runtime.guided.requests import GuidedRequests
 from logitrt.runtime.kv_cache.manager import KVCacheManager
 from logitrt.runtime.messages import EngineOutputs, Failure, Finish, Request, ScoreRequest
+from logitrt.runtime.scheduler.adapters.slots import AdapterSlots
 from logitrt.runtime.scheduler.admission import Admission
 from logitrt.runtime.scheduler.collect_outputs import OutputCollector
-from logitrt.runtime.scheduler.prepare_inputs import add_images, add_logits_processors, prepare_step
+from logitrt.runtime.scheduler.prepare_inputs import add_adapters, add_images, add_logits_processors, prepare_step
 from logitrt.runtime.scheduler.request_table import RequestTable
 from logitrt.runtime.scheduler.sequence import Sequence
 from logitrt.runtime.scheduler.stats import Counters
@@ -34,8 +35,9 @@ class Scheduler:
         self.guided = GuidedRequests()
         self._counters = Counters()
         self._kv_cache = KVCacheManager(limits.kv_tokens, reuse=reuse)
-        self._table = RequestTable(limits, vocab_size, self._kv_cache, self.guided)
-        self._admission = Admission(limits, self._kv_cache, self._table, self._counters, image_features)
+        self._adapters = AdapterSlots(limits.max_loras)
+        self._table = RequestTable(limits, vocab_size, self._kv_cache, self.guided, self._adapters)
+        self._admission = Admission(limits, self._kv_cache, self._table, self._counters, image_features, self._adapters)
         self._waiting = self._admission.waiting
         self._scores = self._admission.scores
         self._collector = OutputCollector(
@@ -102,6 +104,8 @@ class Scheduler:
         step = prepare_step(decodes, prefills.chunks, prefills.score_parts, self._limits.max_seq_len)
         if self._admission.images.is_used or self._table.rope_shifts:
             add_images(step, decodes, self._table.rope_shifts)
+        if self._adapters.is_used:
+            add_adapters(step, self._table.adapter_slots[req_indices], self._adapters, self._num_steps + 1)
         self._outputs.admitted += prefills.admitted
         self._num_steps += 1
         self._admission.pacer.record_step(step.batch.tokens)
@@ -174,6 +178,7 @@ class Scheduler:
 
     def _clear_caches(self) -> None:
         self._kv_cache.clear()
+        self._adapters.clear()
         if self._image_features:
             self._image_features.clear()
 
@@ -200,3 +205,5 @@ class Scheduler:
     def check_integrity(self) -> None:
         """Between steps: raises `AssertionError` unless every row and every slot is accounted for."""
         self._table.check_integrity(self._scores.cache_handles())
+        holders = [*self._table.running.values(), self._scores.begun]
+        self._adapters.check_integrity(each.request.adapter for each in holders if each and each.request.adapter)

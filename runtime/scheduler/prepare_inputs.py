@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from logitrt.plugins.batch import ID, LAST_SAMPLED, NO_WRITE, POSITION, REQ_INDEX, SLOT, Batch, plain_lookups
 from logitrt.plugins.logprobs.records import LM_HEAD_ROW, lm_head_row, lm_head_row_bytes
 from logitrt.runtime.backends.base import LmHeadBatch
+from logitrt.runtime.scheduler.adapters.slots import AdapterSlots
 from logitrt.runtime.scheduler.images.batch import with_images
 from logitrt.runtime.scheduler.images.layout import ImageChunk
 from logitrt.runtime.scheduler.request_table import Decodes
@@ -230,6 +232,19 @@ def add_images(step: InFlightStep, decodes: Decodes | None, rope_shifts: Mapping
         image_chunks += [each._replace(first_token=num_tokens + each.first_token) for each in part.image_chunks]
         num_tokens += len(part.tokens)
     step.batch = with_images(step.batch, image_chunks, [rope_shifts.get(index, 0) for index in req_indices])
+
+
+def add_adapters(step: InFlightStep, decode_slots: Array, adapters: AdapterSlots, step_number: int) -> None:
+    """Gives the step's batch its sequences' adapter slots. `decode_slots` are those of its decodes."""
+    prefilled = [chunk.sequence.request.adapter for chunk in step.chunks]
+    slots = list(map(adapters.slot_of, prefilled))
+    for part in step.score_parts:
+        adapter = part.progress.request.adapter
+        prefilled.append(adapter)
+        slots += [adapters.slot_of(adapter)] * part.num_chunks
+    all_slots = np.concatenate([decode_slots, np.array(slots, np.int32)])
+    if step_adapters := adapters.for_step(all_slots, filter(None, prefilled), step_number):
+        step.batch = replace(step.batch, adapters=step_adapters)
 
 
 def add_logits_processors(step: InFlightStep, sequences: Mapping[int, Sequence]) -> LmHeadBatch:

@@ -11,11 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from logitrt.plugins.logprobs.records import LM_HEAD_ROW, lm_head_row_bytes
+from logitrt.plugins.lora.adapter import NO_ADAPTER
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.guided.requests import GuidedRequests
 from logitrt.runtime.kv_cache.manager import KVCacheManager
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle
 from logitrt.runtime.messages import Failure, Finish, FinishReason
+from logitrt.runtime.scheduler.adapters.slots import AdapterSlots
 from logitrt.runtime.scheduler.sequence import Chunk, Sequence
 from logitrt.utils.arrays import Array, Ints, as_array, as_ints
 
@@ -31,7 +33,10 @@ class Decodes(NamedTuple):
 
 
 class RequestTable:
-    def __init__(self, limits: Limits, vocab_size: int, kv_cache: KVCacheManager, guided: GuidedRequests) -> None:
+    def __init__(
+        self, limits: Limits, vocab_size: int, kv_cache: KVCacheManager, guided: GuidedRequests, adapters: AdapterSlots
+    ) -> None:
+        self._adapters = adapters
         self._kv_cache = kv_cache
         self._guided = guided
         self.running: dict[int, Sequence] = {}  # by request id, oldest first
@@ -49,6 +54,7 @@ class RequestTable:
         self._last_positions = np.zeros(num_rows, np.int64)  # of the last token to sample; 0 if it is not sampling
         self._last_steps = np.zeros(num_rows, np.int64)  # the number of the latest step that it is part of
         self._lm_head_rows = np.zeros(num_rows, f"V{LM_HEAD_ROW.itemsize}")  # as bytes, which NumPy copies faster
+        self.adapter_slots = np.full(num_rows, NO_ADAPTER, np.int32)
         self._stop_counts = np.zeros(vocab_size, np.int32)  # for each token id, how many sequences it would stop
 
         # Generated tokens and their slots. Position p of a row is at `req_index * row_length + p`. Tokens have one
@@ -58,12 +64,15 @@ class RequestTable:
         self._tokens = np.zeros(num_rows * (self._row_length + 1), np.int32)
 
     def add(self, sequence: Sequence, cache_handle: CacheHandle) -> None:
+        """Its adapter's slot must have been taken. The table releases that, as it does the handle."""
         request = sequence.request
         sequence.req_index = self.free_indices.pop()
         sequence.cache_handle = cache_handle
         sequence.num_computed = 0
         self.running[request.id] = sequence
         self.group_sizes[sequence.group_id] = self.group_sizes.get(sequence.group_id, 0) + 1
+        if request.adapter:
+            self.adapter_slots[sequence.req_index] = self._adapters.slot_of(request.adapter)
         if request.max_tokens and request.processors is not None:
             self.with_processors[sequence.req_index] = sequence
             if sequence.matcher:
@@ -200,6 +209,9 @@ class RequestTable:
                 self._kv_cache.add_generated(sequence.cache_handle, tokens, slots)
         sequence.is_decoding = False
         self._kv_cache.release(sequence.cache_handle)
+        if request.adapter:
+            self._adapters.release(request.adapter)
+            self.adapter_slots[sequence.req_index] = NO_ADAPTER
         del self.running[request.id]
         self.group_sizes[sequence.group_id] -= 1
         if not self.group_sizes[sequence.group_id]:

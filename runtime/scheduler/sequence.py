@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from logitrt.runtime.guided.grammar import GrammarMatcher
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle
 from logitrt.runtime.messages import Finish, Request
+from logitrt.runtime.scheduler.adapters.keys import with_adapter
 from logitrt.runtime.scheduler.images.layout import ImageLayout
 from logitrt.runtime.scheduler.prompt_logprobs import PromptLogprobs, RecordPlan
 
@@ -23,10 +24,12 @@ class Sequence:
         if not request.max_tokens:  # the last token is only scored, so its position is not computed
             self.prefill_end = max(self.prefill_end - 1, 1)
         self.extra_keys = request.extra_keys
+        if request.adapter:
+            self.extra_keys = with_adapter(request.extra_keys, request.adapter)
         self.images: ImageLayout | None = None
         if request.images:
             self.images = ImageLayout(request.images, self.prefill_end, is_bidirectional=bidirectional_images)
-            self.extra_keys = self.images.cache_keys(request.extra_keys)
+            self.extra_keys = self.images.cache_keys(self.extra_keys)
         self.num_computed = 0  # positions of `tokens` that are scheduled, or skipped as cached
         self.cached_tokens = 0  # positions of the prompt that were skipped
         self.is_decoding = False  # its last chunk is scheduled, and it samples

@@ -200,11 +200,10 @@ def test_a_failed_step_leaves_no_features():
 
 def test_new_weights_encode_an_image_again():
     harness = Harness()
-    harness.executor.update_weights = lambda update: None
     for _ in range(2):
         harness.add([7] * 9, max_tokens=1, images=at(1, CAT))
         harness.drain()
-        harness.core.update_weights("new")
+        harness.core.update_weights({})
     assert harness.stats["encoded_tiles"] == 2
 
 

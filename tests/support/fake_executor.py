@@ -1,7 +1,7 @@
 """An executor whose "model" is a hash of the tokens before, read through the slot table.
 
 A wrong, stale or missing slot anywhere changes the hash, so results can be compared exactly with `expected_*`. A token
-is hashed with its image feature, its RoPE positions and how far ahead it sees.
+is hashed with its image feature, its RoPE positions, how far ahead it sees, its adapter and the weights' version.
 """
 
 from collections import deque
@@ -11,14 +11,17 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from logitrt.build.weights.tensors import Piece
 from logitrt.plugins.batch import ID, NO_WRITE, POSITION, table_cells
 from logitrt.plugins.images import NEWLINE, ImageInput, Tile
 from logitrt.plugins.lm_head import compute_records
 from logitrt.plugins.logprobs.records import TOKEN, lm_head_row, record_bounds
+from logitrt.plugins.lora.adapter import NO_ADAPTER, Adapter
 from logitrt.runtime.backends.image_features import ImageFeatures
 
 VOCAB = 24
 POISON = VOCAB - 1  # everything after this token is NaN
+WEIGHT_ROWS = {"embedding.weight": 4, "layers.0.qkv.weight": 6}
 
 
 def logits_after(tokens):
@@ -43,6 +46,22 @@ def fake_image(number, tile_of, grid=None):
     return ImageInput(bytes([number]), tiles, tile_of, row_in_tile, grid)
 
 
+def fake_adapter(number):
+    """`number` is from 1 to 99."""
+    return Adapter(str(number), {})
+
+
+def fake_update(rows_by_name=None):
+    """By default, of every row."""
+    rows_by_name = rows_by_name or {name: range(count) for name, count in WEIGHT_ROWS.items()}
+    return {name: [Piece(rows.start, None, rows)] for name, rows in rows_by_name.items()}
+
+
+def _by_model(token, adapter, version):
+    """The first weights without an adapter leave it as it is."""
+    return int(token) + VOCAB * 2**25 * (100 * version + (int(adapter.digest) if adapter else 0))
+
+
 class FakeTower:
     fail_next = False
 
@@ -63,7 +82,11 @@ def _hashed(token, position, feature, rope, last_visible):
     return token + VOCAB * (1 + hash((feature + 5, *rope, last_visible)) % 2**24)
 
 
-def _as_seen(tokens, images, bidirectional):
+def _as_seen(tokens, images, bidirectional, adapter, version):
+    return [_by_model(token, adapter, version) for token in _with_images(tokens, images, bidirectional)]
+
+
+def _with_images(tokens, images, bidirectional):
     """The hashed tokens of a whole sequence, worked out one at a time."""
     if not images:
         return tokens
@@ -100,12 +123,52 @@ class FakeExecutor:
         self.step_sizes = []
         self.image_features = ImageFeatures(FakeTower())
         self.tiles_by_step = []
+        self.adapters = [None] * limits.max_loras
+        self.loaded_digests = []
+        self.version = 0
+        self.is_asleep = False
+        self.lacking_rows = set()
+
+    def update_weights(self, update):
+        assert not self.queue
+        if update == "unreadable":
+            raise OSError("no such file")
+        for name, pieces in update.items():
+            self.lacking_rows -= {(name, piece.at + row) for piece in pieces for row in range(len(piece.rows))}
+        self.version += 1
+
+    def sleep(self, level):
+        assert not self.queue
+        self.is_asleep = True
+        self._lose_steps()
+        self.table[:] = -1
+        self.last_tokens[:] = -1
+        self.histories[:] = -1
+        if level == 2:
+            self.lacking_rows = {(name, row) for name, count in WEIGHT_ROWS.items() for row in range(count)}
+
+    def wake_up(self):
+        assert self.is_asleep
+        self.is_asleep = False
+
+    def _adapters_of_tokens(self, batch):
+        if batch.adapters is None:
+            return [None] * len(batch.tokens)
+        slots, loads = batch.adapters
+        assert slots.dtype == np.int32 and len(slots) == len(batch.counts) and slots.max() != NO_ADAPTER
+        for slot, adapter in loads:
+            self.adapters[slot] = adapter
+            self.loaded_digests.append(adapter.digest)
+        assert all(self.adapters[slot] for slot in slots if slot != NO_ADAPTER)
+        return [None if slot == NO_ADAPTER else self.adapters[slot] for slot in slots.repeat(batch.counts)]
 
     def forward(self, batch):
+        assert not self.is_asleep and not self.lacking_rows
         assert 0 < len(batch.tokens) <= self.limits.max_num_tokens
         assert batch.tokens[:, ID].max() < VOCAB
         self.step_sizes.append(len(batch.tokens))
         self.batch = batch
+        self.token_adapters = self._adapters_of_tokens(batch)
         num_tiles = self.image_features.num_encoded_tiles
         self.features = np.zeros(len(batch.tokens), int)
         try:
@@ -118,10 +181,12 @@ class FakeExecutor:
 
     def _lose_steps(self):
         self.pool = [None] * len(self.pool)
+        self.adapters = [None] * len(self.adapters)
         self.queue.clear()
 
     def sample(self, rows):
         batch, features = self.batch, self.features.tolist()
+        adapters = self.token_adapters
         del self.batch  # each `sample` needs a `forward` of its own
         assert np.count_nonzero(rows.lm_head_rows["req_index"] >= 0) <= self.limits.max_batch_size
         self.queue.append(rows)
@@ -133,11 +198,11 @@ class FakeExecutor:
                 self.fail_next = False
                 self._lose_steps()
                 raise OSError("injected")
-            return self._records(self._prefixes(batch, features), rows)
+            return self._records(self._prefixes(batch, features, adapters), rows)
 
         return collect
 
-    def _prefixes(self, batch, features):
+    def _prefixes(self, batch, features, adapters):
         """Writes the batch's K/V, and returns for each of its tokens the whole prefix that it attends to."""
         self.table[batch.table_edits[:, 0]] = batch.table_edits[:, 1]
         prefixes, written = [None] * len(batch.tokens), set()
@@ -153,7 +218,8 @@ class FakeExecutor:
             (token, row, position, slot), path = tokens[index], paths[index]
             before = self.pool[path[-2]] if position else ()
             token = token if token >= 0 else int(self.last_tokens[row])
-            prefix = (*before, _hashed(token, position, features[index], ropes[index], int(lasts[index])))
+            token = _hashed(token, position, features[index], ropes[index], int(lasts[index]))
+            prefix = (*before, _by_model(token, adapters[index], self.version))
             if slot != NO_WRITE:
                 assert slot == path[-1] and slot not in written
                 written.add(slot)
@@ -215,7 +281,8 @@ def _answer(tokens, seen, row, selected=(), processors=None):
     )
 
 
-def expected_samples(request, bidirectional=False):
+def expected_samples(request, bidirectional=False, versions=(0,)):
+    """`versions` are those of the weights that sample each token. The last goes for all the rest."""
     tokens, records = request.prompt.tolist(), []
     while len(records) < request.max_tokens and not (records and tokens[-1] in request.stop_ids):
         row = lm_head_row(
@@ -226,17 +293,28 @@ def expected_samples(request, bidirectional=False):
         if request.grammar:
             processors, row["masked"] = np.append(processors, bitmask_after(tokens[len(request.prompt) :])), 1
         row["processors"] = 0 if processors is None else len(processors)
-        record = _answer(tokens, _as_seen(tokens, request.images, bidirectional), row, processors=processors)
+        version = versions[min(len(records), len(versions) - 1)]
+        seen = _as_seen(tokens, request.images, bidirectional, request.adapter, version)
+        record = _answer(tokens, seen, row, processors=processors)
         tokens.append(int(record[TOKEN]))
         records.append(record.tobytes())
     return records
 
 
 def expected_records(
-    tokens, first, logprob_spec, selected_ids=(), images=(), bidirectional=False, end=-1, keeps_logits=False
+    tokens,
+    first,
+    logprob_spec,
+    selected_ids=(),
+    images=(),
+    bidirectional=False,
+    end=-1,
+    keeps_logits=False,
+    adapter=None,
+    version=0,
 ):
     """Of each token from `first` on, if the positions before `end` are computed."""
-    seen = _as_seen(tokens[:end], images, bidirectional)
+    seen = _as_seen(tokens[:end], images, bidirectional, adapter, version)
     placeholders = {position for _, positions in images for position in positions.tolist()}
     records, row = [], lm_head_row(logprob_spec)
     width = record_bounds(row, VOCAB)[-1]

@@ -37,8 +37,9 @@ class Harness:
         length=64,
         bidirectional=False,
         patch_cost=0,
+        loras=0,
     ):
-        limits = Limits(batch, budget, length, pool, pace, bidirectional, patch_cost)
+        limits = Limits(batch, budget, length, pool, pace, bidirectional, patch_cost, loras)
         self.bidirectional = bidirectional
         self.executor = FakeExecutor(limits, depth)
         self.scheduler = Scheduler(limits, VOCAB, reuse=reuse, image_features=self.executor.image_features)
@@ -53,10 +54,14 @@ class Harness:
         self.pairs = {}
         self.scored = defaultdict(dict)
         self.cached = Counter()
+        self.versions = defaultdict(list)  # of the weights: for the prompt and then each sample, or for each `Scored`
 
     def _receive(self, outputs):
         """Called after every step."""
         self.stats = outputs.stats
+        answered = [each.id for each in outputs.prompts + outputs.scored] + outputs.sampled_request_ids
+        for request_id in answered:
+            self.versions[request_id].append(self.stats["weight_version"])
         for request_id in outputs.admitted:
             assert request_id not in self.admitted and request_id not in self.finishes
             self.admitted.add(request_id)
@@ -121,12 +126,16 @@ class Harness:
     def _check_scores(self, request, finish, records):
         assert finish.reason != "error" or finish.error == INJECTED
         assert finish.reason != "length" or len(records) == len(request.tokens)
+        (version,) = set(self.versions[request.id]) or {0}
+        model = {"adapter": request.adapter, "version": version}
         for index, (context, own) in enumerate(self.pairs[request.id]):
             start = request.bounds.item(index)
             images = request.images[request.context_of[index]] if request.images else ()
             ids = request.selected_ids[start:] if request.selected_ids.ndim == 2 else request.selected_ids
             for at, expected in enumerate(
-                expected_records([*context, *own], len(context), request.logprob_spec, ids, images, self.bidirectional),
+                expected_records(
+                    [*context, *own], len(context), request.logprob_spec, ids, images, self.bidirectional, **model
+                ),
                 start,
             ):
                 assert at not in records or records[at].tolist() == expected.tolist()
@@ -136,7 +145,8 @@ class Harness:
         is_poisoned = POISON in np.delete(request.prompt, placeholders)
         if finish.reason == "error" and finish.error != INJECTED:
             assert is_poisoned and finish.error.code == ErrorCode.NAN_LOGITS
-        expected = expected_samples(request, self.bidirectional)
+        prompt_version, *versions = self.versions[request.id] or [0]
+        expected = expected_samples(request, self.bidirectional, versions or [0])
         assert samples == expected[: len(samples)]
         if finish.reason in ("stop", "length"):
             assert len(samples) == len(expected) and request.id in self.prompts
@@ -155,5 +165,7 @@ class Harness:
                 self.bidirectional,
                 end,
                 keeps_logits,
+                request.adapter,
+                prompt_version,
             )
             np.testing.assert_array_equal(self.prompts[request.id].records, expected)

@@ -10,6 +10,7 @@ from logitrt.plugins.logprobs.records import record_dtype
 from logitrt.runtime.kv_cache.manager import KVCacheManager
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle
 from logitrt.runtime.messages import ExtraKeys, Finish, Scored, ScoreRequest
+from logitrt.runtime.scheduler.adapters.keys import with_adapter
 from logitrt.runtime.scheduler.images.layout import ImageChunk, ImageLayout
 from logitrt.runtime.scheduler.images.records import spread_records, text_in_continuations
 from logitrt.utils.arrays import Array, Ints, as_array, as_ints
@@ -69,6 +70,8 @@ class ScoreProgress:
         start, stop = request.context_bounds[context_index : context_index + 2].tolist()
         context = as_ints(request.context_tokens[start:stop])
         extra_keys = request.extra_keys[context_index] if request.extra_keys else None
+        if request.adapter:
+            extra_keys = with_adapter(extra_keys, request.adapter)
         indices = range(self.index, bisect_right(self._context_of, context_index, self.index))
         if not request.images or not (images := request.images[context_index]):
             return ContextRun(context, extra_keys, indices)
@@ -117,6 +120,10 @@ class ScorePart:
     @property
     def _num_records(self) -> int:
         return len(self._record_slots) - 1
+
+    @property
+    def num_chunks(self) -> int:
+        return len(self._chunks) // len(ChunkTable._fields)
 
     def add_context(self, slots: Ints) -> None:
         """The chunks that follow begin with these cached slots, which go into the slot table once for them all."""

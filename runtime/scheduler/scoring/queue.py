@@ -7,10 +7,12 @@ reads. A sequence that is cut between steps finds its tokens in the cache again,
 
 from typing import NamedTuple
 
+from logitrt.plugins.lora.adapter import Adapter
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.kv_cache.manager import KVCacheManager
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle
 from logitrt.runtime.messages import EngineOutputs, Failure, Finish, ScoreRequest
+from logitrt.runtime.scheduler.adapters.slots import AdapterSlots
 from logitrt.runtime.scheduler.images.budget import ImageBudget
 from logitrt.runtime.scheduler.images.layout import ImageChunk, ImageLayout
 from logitrt.runtime.scheduler.scoring.part import ContextRun, ScorePart, ScoreProgress
@@ -35,7 +37,9 @@ class ScoreQueue:
         counters: Counters,
         queue: TurnQueue[ScoreProgress],
         image_budget: ImageBudget,
+        adapters: AdapterSlots,
     ) -> None:
+        self._adapters = adapters
         self._limits = limits
         self._kv_cache = kv_cache
         self._counters = counters
@@ -50,6 +54,7 @@ class ScoreQueue:
         self._context_handles: list[CacheHandle] = []
         self._sequence_handles: list[CacheHandle] = []  # each forked from one of the contexts
         self._discards: list[tuple[CacheHandle, int]] = []  # with how many of its last tokens are not worth keeping
+        self._step_adapters: list[Adapter] = []  # each holds its slot
         self._next_cell = limits.row_cells
 
     @property
@@ -96,13 +101,31 @@ class ScoreQueue:
         self.num_waiting -= part.num_sequences
         self.num_running += part.num_sequences
         self._counters.cached_tokens += part.cached_tokens
+        if progress.request.adapter:
+            self._hold_adapter(progress.request.adapter, progress)
         if progress.num_computed:
-            self.begun = progress
+            self._set_begun(progress)
         elif self.begun is progress:
-            self.begun = None
+            self._set_begun(None)
         if not progress.num_unscheduled:
             self.queue.remove(progress.request.id)
         return part, has_room
+
+    def _hold_adapter(self, adapter: Adapter, progress: ScoreProgress) -> None:
+        """Until the end of the step."""
+        if self.begun is progress:
+            self._adapters.hold(adapter)
+        else:
+            self._adapters.take(adapter, self.queue.groups[progress.group_id])
+        self._step_adapters.append(adapter)
+
+    def _set_begun(self, progress: ScoreProgress | None) -> None:
+        """It holds its adapter's slot between steps, since no other sequence may be cut until it is done."""
+        if progress and progress.request.adapter:
+            self._adapters.hold(progress.request.adapter)
+        if self.begun and self.begun.request.adapter:
+            self._adapters.release(self.begun.request.adapter)
+        self.begun = progress
 
     def _schedule_run(self, part: ScorePart, run: ContextRun, turn: ScoreTurn, spare_slots: int) -> bool:
         """Returns whether there was room for the run's sequences, up to the quota."""
@@ -193,6 +216,8 @@ class ScoreQueue:
         self._kv_cache.release(*self._sequence_handles, *self._context_handles)
         for handle, count in self._discards:
             self._kv_cache.discard(handle, count)
+        while self._step_adapters:
+            self._adapters.release(self._step_adapters.pop())
         self._discards = []
         self._sequence_handles = []
         self._context_handles = []
@@ -238,7 +263,7 @@ class ScoreQueue:
         """Gives up on the next `count` sequences."""
         self._release_kept(progress)
         if self.begun is progress:
-            self.begun = None
+            self._set_begun(None)
         progress.index += count
         progress.num_computed = 0
         progress.num_scored = 0

@@ -1,0 +1,1 @@
+"""What adapters change in scheduling."""
