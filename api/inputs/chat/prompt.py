@@ -10,7 +10,7 @@ from logitrt.api.inputs.images.sources import IMAGE_KEYS, images_of
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.tokenizer import Tokenizer
 
-_KEYS = ("messages", "chat_template_kwargs", "tools", *IMAGE_KEYS)
+_KEYS = ("messages", "chat_template_kwargs", "tools", "cache_salt", *IMAGE_KEYS)
 ENDING_ARGUMENTS = ("add_generation_prompt", "continue_final_message")
 
 
@@ -87,7 +87,7 @@ class ChatInput(NamedTuple):
 
 def read_chat_input(item: Mapping[str, Any], placeholder: Placeholder | None) -> ChatInput:
     if unknown := item.keys() - _KEYS:
-        others = "chat_template_kwargs and tools can, and images"
+        others = "chat_template_kwargs and tools can, and images and cache_salt"
         raise ValueError(f"{unknown.pop()!r:.80} cannot go with 'messages'; only {others}")
     tools = item.get("tools")
     template_kwargs = item.get("chat_template_kwargs")
