@@ -86,6 +86,8 @@ def unavailable_reason(backend: str, options: EngineOptions) -> str | None:
             return unavailable_reason
         if options.deterministic:
             return "TensorRT cannot keep deterministic=True"
+        if options.max_loras and not find_spec("nvmath"):
+            return "enable_lora=True needs nvmath-python, which is missing; install the `cuda` extra"
         return _unsupported_reason() if is_auto else None
     if backend == "cublas":
         return gpu_unavailable_reason() or (

@@ -23,6 +23,9 @@ from logitrt.plugins.gemm.cuda import gemm_variant
 from logitrt.plugins.gemm.experts import router_defines
 from logitrt.plugins.gemm.kernel_specs import EXPERTS_CU, REORDER_CU
 from logitrt.plugins.logprobs.kernel_specs import GATHER_CU, LOGPROBS_CU
+from logitrt.plugins.lora.cuda import lora_defines
+from logitrt.plugins.lora.kernel_specs import LORA_CU
+from logitrt.plugins.lora.layout import LinearShape
 from logitrt.plugins.sampling.kernel_specs import SAMPLING_CU
 from logitrt.utils.arrays import DTYPES
 from logitrt.utils.structs import int32_struct
@@ -55,6 +58,7 @@ def variants():
         yield EXPERTS_CU, router_defines(dtype, 128, 8, normalise=dtype == "float32")
         yield gemm_variant(dtype, inputs=4096, group_size=0)
         yield gemm_variant(dtype, inputs=4096, group_size=128)
+        yield LORA_CU, lora_defines(dtype, [LinearShape(3072, 2048)])
 
 
 @pytest.mark.parametrize("architecture", long_except([80, 89, 90, 120], 90))

@@ -1,6 +1,7 @@
 """The cuBLAS back end: dense stages as GEMMs without split-K, with our fused kernels between them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from logitrt.build.engine.folder import EngineFolder
@@ -13,6 +14,7 @@ from logitrt.plugins.cuda.driver import CudaDevice
 from logitrt.plugins.elementwise.cuda import ActivationKernels, NormKernel, activation_defines, norm_defines
 from logitrt.plugins.gemm.cublas import Cublas, GemmShape
 from logitrt.plugins.logprobs.cuda import padded_vocab
+from logitrt.plugins.lora.cuda import LoraKernels
 from logitrt.runtime.backends.gpu.cublas_lowering import CublasLowering, StageKernels
 from logitrt.runtime.backends.gpu.cuda_graphs import Buckets
 from logitrt.runtime.backends.gpu.gemms.custom import CustomGemms, load_activation_kernels, row_widths
@@ -41,6 +43,59 @@ def lm_head_option(device: CudaDevice, spec: ModelSpec, dtype: str) -> LmHeadOpt
     return LmHeadOption("cuBLASLt", open_lm_head)
 
 
+class _LoweredBody:
+    """The stages before the LM head. Before they run, `gemms` must be prepared for `sizes_by_shape`."""
+
+    def __init__(
+        self,
+        device: CudaDevice,
+        spec: ModelSpec,
+        dtype: str,
+        max_num_tokens: int,
+        gemms: DenseGemms,
+        custom_gemms: CustomGemms,
+    ) -> None:
+        self._device = device
+        self._spec = spec
+        self._dtype = dtype
+        self._max_num_tokens = max_num_tokens
+        self._kernels = StageKernels(
+            dense_gemms=gemms,
+            custom_gemms=custom_gemms,
+            norm=NormKernel(device, norm_defines(dtype, row_widths(spec), layer_norm=spec.norm == "layer")),
+            activation=load_activation_kernels(device, spec, dtype),
+        )
+        self._scratch: dict[str, DeviceArray] = {}  # the stages run one after another, so they share it
+        self.sizes_by_shape: dict[GemmShape, list[int]] = {}
+
+    def open(self, lora: LoraKernels | None = None) -> dict[Stage, RunStage]:
+        """The stages have the same GEMMs and the same scratch, with `lora` or without."""
+        body = {}
+        for stage in dict.fromkeys(body_stages(self._spec)):
+            lowering = CublasLowering(self._spec, self._dtype, replace(self._kernels, lora=lora))
+            for name, result in define(stage, self._spec, lowering).items():
+                lowering.output(name, result)
+            for tensor in lowering.intermediates:
+                if tensor.name not in self._scratch:
+                    scratch_shape = (self._max_num_tokens, tensor.width)
+                    self._scratch[tensor.name] = self._device.allocate(scratch_shape, DTYPES[self._dtype])
+            for shape in lowering.gemm_shapes:
+                self.sizes_by_shape[shape] = Buckets(self._max_num_tokens).sizes
+            body[stage] = in_sequence(lowering.launches, self._scratch)
+        return body
+
+
+def open_adapted_body(
+    device: CudaDevice, spec: ModelSpec, max_num_tokens: int, custom_gemms: CustomGemms, lora: LoraKernels
+) -> dict[Stage, RunStage]:
+    """The stages of a step with adapters, for another back end."""
+    gemms = DenseGemms(device, Cublas(device))
+    lowered = _LoweredBody(device, spec, lora.layout.dtype, max_num_tokens, gemms, custom_gemms)
+    body = lowered.open(lora)
+    gemms.prepare(lowered.sizes_by_shape)
+    return body
+
+
 class CublasStages:
     """A `DenseStages`."""
 
@@ -53,32 +108,18 @@ class CublasStages:
         self._cublas = Cublas(device)
         self._custom_gemms = CustomGemms(device, spec, dtype, max_num_tokens)
         gemms = DenseGemms(device, self._cublas, deterministic)
-        kernels = StageKernels(
-            dense_gemms=gemms,
-            custom_gemms=self._custom_gemms,
-            norm=NormKernel(device, norm_defines(dtype, row_widths(spec), layer_norm=spec.norm == "layer")),
-            activation=load_activation_kernels(device, spec, dtype),
-        )
+        self._lowered = _LoweredBody(device, spec, dtype, max_num_tokens, gemms, self._custom_gemms)
+        self.body = self._lowered.open()
 
-        self.body: dict[Stage, RunStage] = {}
-        scratch: dict[str, DeviceArray] = {}  # the stages run one after another, so they share it
-        sizes_by_shape: dict[GemmShape, list[int]] = {}
-        for stage in dict.fromkeys(body_stages(spec)):
-            lowering = CublasLowering(spec, dtype, kernels)
-            for name, result in define(stage, spec, lowering).items():
-                lowering.output(name, result)
-            for tensor in lowering.intermediates:
-                if tensor.name not in scratch:
-                    scratch[tensor.name] = device.allocate((max_num_tokens, tensor.width), DTYPES[dtype])
-            for shape in lowering.gemm_shapes:
-                sizes_by_shape[shape] = Buckets(max_num_tokens).sizes
-            self.body[stage] = in_sequence(lowering.launches, scratch)
-
+        sizes_by_shape = dict(self._lowered.sizes_by_shape)
         lm_head_shape = _lm_head_shape(spec, dtype)
         layer_sizes = sizes_by_shape.get(lm_head_shape, [])  # in float32, a layer's GEMM may have this shape too
         sizes_by_shape[lm_head_shape] = sorted({*Buckets(LM_HEAD_TILE_ROWS).sizes, *layer_sizes})
         gemms.prepare(sizes_by_shape)
         self.lm_head_options = [LmHeadOption("cuBLASLt", lambda: partial(_run_lm_head, gemms, lm_head_shape))]
+
+    def open_adapted_body(self, lora: LoraKernels) -> dict[Stage, RunStage]:
+        return self._lowered.open(lora)
 
     def open_tower(self, stages: Sequence[SizedStage]) -> dict[str, RunStage]:
         # A tile always runs at the same sizes, so `deterministic` asks nothing of these GEMMs.

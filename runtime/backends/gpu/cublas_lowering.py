@@ -6,8 +6,10 @@ from logitrt.build.model.stages import StageSpec
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.elementwise.cuda import ActivationKernels, NormKernel, Term
 from logitrt.plugins.gemm.cublas import GemmShape
+from logitrt.plugins.lora.cuda import LoraKernels
 from logitrt.runtime.backends.gpu.gemms.custom import CustomGemms
 from logitrt.runtime.backends.gpu.gemms.dense import DenseGemms
+from logitrt.runtime.backends.gpu.lora.linears import PARTS, first_linear
 from logitrt.runtime.backends.gpu.stages import GetTensor, RunStage
 
 
@@ -17,6 +19,7 @@ class StageKernels:
     custom_gemms: CustomGemms
     norm: NormKernel
     activation: ActivationKernels
+    lora: LoraKernels | None = None  # only for the steps that have adapters
 
 
 @dataclass(eq=False)
@@ -84,7 +87,7 @@ class CublasLowering:
             weight = tensor(f"{module}.weight")
             self._kernels.dense_gemms(shape, num_rows=num_rows, x=tensor(x.name), weight=weight, out=tensor(out.name))
 
-        self.launches.append(launch)
+        self.launches.append(self._with_adapters(launch, module, x, out))
         return out
 
     def _four_bit_linear(self, x: LazyTensor, module: str, outputs: int) -> LazyTensor:
@@ -93,8 +96,22 @@ class CublasLowering:
         def launch(num_rows: int, tensor: GetTensor) -> None:
             self._kernels.custom_gemms.linear(num_rows, tensor, module, x=tensor(x.name), out=tensor(out.name))
 
-        self.launches.append(launch)
+        self.launches.append(self._with_adapters(launch, module, x, out))
         return out
+
+    def _with_adapters(self, gemm: RunStage, module: str, x: LazyTensor, out: LazyTensor) -> RunStage:
+        """The GEMM is the same with adapters as without, so a row that has none keeps its bits."""
+        lora = self._kernels.lora
+        if lora is None or not (linear := first_linear(lora.layout.linears, module)):
+            return gemm
+        shape = lora.layout.linears[linear]
+
+        def launch(num_rows: int, tensor: GetTensor) -> None:
+            parts = tensor(f"{module}.{PARTS}")
+            with lora.adding(shape, num_rows=num_rows, parts=parts, x=tensor(x.name), out=tensor(out.name)):
+                gemm(num_rows, tensor)
+
+        return launch
 
     def add(self, residual: LazyTensor, x: LazyTensor) -> LazyTensor:
         return LazyTensor(residual.name, residual.width, pending_terms=[*residual.pending_terms, x], is_residual=True)

@@ -4,6 +4,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 
 from logitrt.build.graphs.tensorrt import MAX_PLAN_ROWS
 from logitrt.plugins.cuda.device import Device, Graph
@@ -38,24 +39,34 @@ class Buckets:
 class CudaGraphRunner:
     """Runs `enqueue` for a size. It replays that size's graph if `capture` made one, and otherwise runs eagerly."""
 
-    def __init__(self, device: Device, enqueue: Callable[[int], None], enabled: bool) -> None:
+    def __init__(
+        self,
+        device: Device,
+        enqueue: Callable[[int], None],
+        enabled: bool,
+        enqueue_adapted: Callable[[int], None] | None = None,
+    ) -> None:
+        """With `enqueue_adapted`, each size has a second graph. So a step with no adapter pays nothing for them."""
         self._device = device
-        self._enqueue = enqueue
+        self._enqueues = {False: enqueue}
+        if enqueue_adapted:
+            self._enqueues[True] = enqueue_adapted
         self._enabled = enabled
-        self._graphs: dict[int, Graph] = {}
+        self._graphs: dict[tuple[int, bool], Graph] = {}
 
-    def __call__(self, size: int) -> None:
-        if graph := self._graphs.get(size):
+    def __call__(self, size: int, adapted: bool = False) -> None:
+        if graph := self._graphs.get((size, adapted)):
             graph.replay()
         else:
-            self._enqueue(size)
+            self._enqueues[adapted](size)
 
     def capture(self, sizes: Sequence[int]) -> None:
         """Each size's TensorRT plans must have run once, because they compile in their first run."""
-        for size, error in self._capture(sizes).items():
-            self._enqueue(size)  # if it fails without a capture too, that should stop the load
+        for (size, adapted), error in self._capture(sizes).items():
+            self._enqueues[adapted](size)  # if it fails without a capture too, that should stop the load
             self._device.synchronize()
-            logger.warning("steps of %d rows will run without a CUDA graph, which is slower: %s", size, error)
+            steps = f"steps of {size} rows with adapters" if adapted else f"steps of {size} rows"
+            logger.warning("%s will run without a CUDA graph, which is slower: %s", steps, error)
 
     def free_memory_after_capture(self, sizes: Sequence[int]) -> int:
         """What the device would have free with these graphs in place. None of them is kept."""
@@ -66,15 +77,15 @@ class CudaGraphRunner:
         self._graphs.clear()
         return free
 
-    def _capture(self, sizes: Sequence[int]) -> dict[int, RuntimeError]:
+    def _capture(self, sizes: Sequence[int]) -> dict[tuple[int, bool], RuntimeError]:
         """Returns the failures. Another thread that synchronises the whole device is enough to cause one."""
-        failures: dict[int, RuntimeError] = {}
+        failures: dict[tuple[int, bool], RuntimeError] = {}
         if not self._enabled:
             return failures
         self._device.synchronize()
-        for size in sizes:
+        for adapted, size in product(self._enqueues, sizes):
             try:
-                self._graphs[size] = self._device.capture(partial(self._enqueue, size))
+                self._graphs[size, adapted] = self._device.capture(partial(self._enqueues[adapted], size))
             except RuntimeError as error:
-                failures[size] = error
+                failures[size, adapted] = error
         return failures

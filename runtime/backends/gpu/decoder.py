@@ -14,6 +14,7 @@ from logitrt.plugins.cuda.array import DeviceArray, size_in_bytes
 from logitrt.plugins.cuda.device import Device
 from logitrt.plugins.elementwise.cuda import EmbeddingKernel, FeatureKernel
 from logitrt.runtime.backends.base import Limits
+from logitrt.runtime.backends.gpu.lora.adapters import GpuAdapters
 from logitrt.runtime.backends.gpu.stages import RunStage
 from logitrt.runtime.backends.gpu.staging import StagingBuffer
 from logitrt.runtime.backends.image_features import ImageFeatures
@@ -47,13 +48,15 @@ class GpuDecoder:
         weights: Mapping[str, DeviceArray],
         last_tokens: DeviceArray,
         image_features: ImageFeatures | None,
+        adapters: GpuAdapters | None = None,
     ) -> None:
         """`last_tokens` is where the sampler leaves each request's token for the next step."""
         self._device = device
         self._spec = spec
         self._dtype = DTYPES[dtype]
         self._stages = stages
-        self._weights = weights
+        self._adapters = adapters
+        self._weights = {**weights, **adapters.tensors} if adapters else weights
         self._last_tokens = last_tokens
         self._embed = EmbeddingKernel(device, dtype)
         self._image_features = image_features
@@ -94,8 +97,12 @@ class GpuDecoder:
         placeholder = self._device.allocate((1, *self._slot_shape), self._dtype)
         self.kv_caches = [placeholder] * self._spec.num_layers
 
-    def upload(self, batch: Batch, staging: StagingBuffer) -> None:
-        """Plans a step's attention, and copies the step to the device."""
+    def upload(self, batch: Batch, staging: StagingBuffer) -> bool:
+        """Plans a step's attention, and copies the step to the device. Returns whether it needs `enqueue_adapted`."""
+        adapted = False
+        if batch.adapters:
+            assert self._adapters, "only an engine with slots is sent adapters"
+            adapted = self._adapters.upload(batch, staging)
         tokens = batch.tokens
         if batch.images:
             self._upload_features(batch, staging)
@@ -108,6 +115,7 @@ class GpuDecoder:
         plan = self._planner(batch)
         extras = token_extras(batch) if self._has_extras else None
         staging.upload(self.step, pack_step(tokens, edits, plan, extras))
+        return adapted
 
     def _upload_features(self, batch: Batch, staging: StagingBuffer) -> None:
         """They lie end to end, as `token_extras` numbers them. The tower runs here, for the tiles that it must."""
@@ -119,12 +127,20 @@ class GpuDecoder:
 
     def enqueue(self, num_tokens: int) -> None:
         """Every layer, on the step that was last uploaded. `num_tokens` is the step's padded size."""
+        self._enqueue(self._stages, num_tokens)
+
+    def enqueue_adapted(self, num_tokens: int) -> None:
+        """The same, with each row's adapter."""
+        assert self._adapters
+        self._enqueue(self._adapters.stages, num_tokens)
+
+    def _enqueue(self, stages: Mapping[Stage, RunStage], num_tokens: int) -> None:
         spec = self._spec
         self._edit_slot_table()
         self._enqueue_embedding(num_tokens)
         buffers = dict(self.buffers)
         for index, stage in enumerate(body_stages(spec)):
-            self._stages[stage](num_tokens, partial(self._stage_tensor, buffers, index))
+            stages[stage](num_tokens, partial(self._stage_tensor, buffers, index))
             # A stage that changes the residual stream writes it to a second buffer, which the next stage reads.
             wrote_residual = stage != Stage.FIRST or spec.projected_size
             if wrote_residual:
@@ -132,7 +148,7 @@ class GpuDecoder:
             if 1 <= index <= spec.num_deepstack_layers:
                 self._apply_features(num_rows=num_tokens, vector=index, residual=buffers["residual"])
                 # The stage has already started the next layer, from the stream as it was. So that is done again.
-                self._stages[Stage.FIRST](num_tokens, partial(self._stage_tensor, buffers, index))
+                stages[Stage.FIRST](num_tokens, partial(self._stage_tensor, buffers, index))
             if index < spec.num_layers:
                 self.enqueue_attention(num_tokens, layer=index)
 

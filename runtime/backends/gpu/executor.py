@@ -14,11 +14,13 @@ from logitrt.plugins.cuda.device import Device
 from logitrt.plugins.cuda.offload import Offloader
 from logitrt.plugins.sampling.cuda import SamplerState
 from logitrt.runtime.backends.base import Limits, LmHeadBatch
+from logitrt.runtime.backends.gpu.checks.adapters import AdaptedStageCheck
 from logitrt.runtime.backends.gpu.checks.lm_head import choose_lm_head
 from logitrt.runtime.backends.gpu.checks.stages import StageCheck
 from logitrt.runtime.backends.gpu.cuda_graphs import Buckets, CudaGraphRunner
 from logitrt.runtime.backends.gpu.decoder import GpuDecoder
 from logitrt.runtime.backends.gpu.lm_head import GpuLmHead
+from logitrt.runtime.backends.gpu.lora.adapters import GpuAdapters
 from logitrt.runtime.backends.gpu.stages import DenseStages
 from logitrt.runtime.backends.gpu.staging import StagingBuffer
 from logitrt.runtime.backends.gpu.vision.attention import attention_shape
@@ -79,6 +81,7 @@ class GpuExecutor:
                 use_cuda_graph=options.use_cuda_graph,
             )
             self.image_features = ImageFeatures(self._tower)
+        adapters = GpuAdapters(device, spec, dtype, requested, stages) if requested.max_loras else None
         self.decoder = GpuDecoder(
             device,
             spec,
@@ -88,10 +91,14 @@ class GpuExecutor:
             weights=weights,
             last_tokens=sampler_state.last_tokens,
             image_features=self.image_features,
+            adapters=adapters,
         )
 
-        # This check and the tower's overwrite some weights, so the real ones are loaded after it.
+        # These checks and the tower's overwrite some weights, so the real ones are loaded after them.
         StageCheck(device, spec, dtype, self.decoder.buffers, weights).run(stages.body, self._buckets.sizes)
+        if adapters:
+            check = AdaptedStageCheck(device, spec, self.decoder.buffers, weights, adapters.kernels)
+            check.run(adapters.stages, self._buckets.sizes)
         self._write_weights(full_update(engine.weights))
         engine.check_weights_unchanged()
 
@@ -111,7 +118,8 @@ class GpuExecutor:
         staging_words = max(self.decoder.step.size, history_width) + self.lm_head.capacity
         self._staging_buffers = [StagingBuffer(device, staging_words) for _ in range(self.depth)]
 
-        self._decoder_graphs = CudaGraphRunner(device, self.decoder.enqueue, options.use_cuda_graph)
+        enqueue_adapted = self.decoder.enqueue_adapted if adapters else None
+        self._decoder_graphs = CudaGraphRunner(device, self.decoder.enqueue, options.use_cuda_graph, enqueue_adapted)
         self.limits = self._allocate_kv_cache(options, requested)
         self._decoder_graphs.capture(self._buckets.sizes)
 
@@ -132,8 +140,8 @@ class GpuExecutor:
         self._staging_buffers.reverse()  # the two take turns, and the current step's is first
         staging = self._staging_buffers[0]
         staging.begin_step()
-        self.decoder.upload(batch, staging)
-        self._decoder_graphs(self._buckets.fit(len(batch.tokens)))
+        adapted = self.decoder.upload(batch, staging)
+        self._decoder_graphs(self._buckets.fit(len(batch.tokens)), adapted)
 
     def sample(self, rows: LmHeadBatch) -> Callable[[], Array]:
         staging = self._staging_buffers[0]

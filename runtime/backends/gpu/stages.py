@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from logitrt.build.model.stages import Stage
 from logitrt.build.vision.stages import TowerStage
 from logitrt.plugins.cuda.array import DeviceArray
+from logitrt.plugins.lora.cuda import LoraKernels
 
 # Finds a stage's input, output or weight by its name. A stage serves many layers, so this differs from call to call.
 GetTensor: TypeAlias = Callable[[str], DeviceArray]
@@ -47,6 +48,9 @@ class DenseStages(Protocol):
     @property
     def body(self) -> Mapping[Stage, RunStage]:
         """Every stage before the LM head."""
+
+    def open_adapted_body(self, lora: LoraKernels) -> Mapping[Stage, RunStage]:
+        """The same stages, for a step with adapters."""
 
     def open_tower(self, stages: Sequence[SizedStage]) -> Mapping[str, RunStage]:
         """A way to run each of a vision tower's distinct stages, by its name."""

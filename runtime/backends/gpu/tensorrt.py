@@ -14,6 +14,7 @@ from logitrt.build.model.stages import Stage, body_stages
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.cuda.driver import CudaDevice
 from logitrt.plugins.logprobs import tensorrt_plugin
+from logitrt.plugins.lora.cuda import LoraKernels
 from logitrt.runtime.backends.gpu import cublas
 from logitrt.runtime.backends.gpu.gemms.custom import CustomGemms
 from logitrt.runtime.backends.gpu.stages import GetTensor, LmHeadOption, RunStage, SizedStage, in_sequence
@@ -116,6 +117,14 @@ class TensorRtStages:
         plan = self._load(recipe)
         plan.workspace = self._workspace_of(plan.workspace_bytes)
         return plan
+
+    def open_adapted_body(self, lora: LoraKernels) -> dict[Stage, RunStage]:
+        """These run in cuBLASLt. An adapter's kernels need each linear's input and output, which a plan keeps inside.
+
+        Plans cut at every linear would take minutes more to compile, and would lose the fusion that they are for.
+        """
+        logger.info("steps with LoRA adapters will run their layers in cuBLASLt, and all others in TensorRT")
+        return cublas.open_adapted_body(self._device, self._engine.spec, self._max_num_tokens, self._custom_gemms, lora)
 
     def open_tower(self, stages: Sequence[SizedStage]) -> dict[str, LoadedPlan]:
         plans = {stage.name: self._load(self._recipes[stage.name]) for stage, _ in stages}

@@ -81,7 +81,7 @@ class StageCheck:
         inputs = self._make_inputs(weights, rng)
         for name, rows in inputs.items():
             write_repeated(self._device, self._buffers[name], rows)
-        reference = ReferenceOperations(self._spec, weights, inputs)
+        reference = self._reference(weights, inputs)
         expected = {stage: define(stage, self._spec, reference) for stage in stages}
 
         for size in sizes:
@@ -91,6 +91,9 @@ class StageCheck:
                 for name, exact in expected[stage].items():
                     compare_output(self._device, stage, self._dtype, self._buffers[name][:size], exact)
         self._write_step(0)
+
+    def _reference(self, weights: dict[str, Array], inputs: dict[str, Array]) -> ReferenceOperations:
+        return ReferenceOperations(self._spec, weights, inputs)
 
     def _tensor(self, name: str) -> DeviceArray:
         if name in self._buffers:
@@ -107,7 +110,7 @@ class StageCheck:
         if not self._spec.num_experts:
             return inputs
         # Where two experts nearly tie, rounding may pick either one, and neither is wrong. So such rows are dropped.
-        reference = ReferenceOperations(self._spec, weights, inputs)
+        reference = self._reference(weights, inputs)
         define(Stage.LAST, self._spec, reference)
         clearest = np.argsort(-reference.routing_margins)[:CHECKED_ROWS]
         return {name: rows[clearest] for name, rows in inputs.items()}

@@ -1,0 +1,1 @@
+"""Per-request LoRA adapters on a GPU."""
