@@ -30,6 +30,7 @@ class CompletionOutput:
         logprobs: For each of those tokens, a `{token id: Logprob}` dict of the top logprobs and the token itself.
         token_logprobs: The sampled tokens' own logprobs as a float32 array, which is quicker to read than `logprobs`.
         cumulative_logprob: Their sum.
+        weight_versions: For each of `token_ids`, the version of the weights that sampled it and gave its logprobs.
         text_diff, token_ids_diff, logprobs_diff: What is new since a stream last yielded; without streaming, all.
         prompt_logprobs: As in TensorRT-LLM: entry i scores prompt token i + 1, and the last the first generated token.
             Those of an image's own positions are None.
@@ -45,6 +46,7 @@ class CompletionOutput:
         self.text_diff = ""
         self.token_ids: list[int] = []
         self.token_ids_diff: list[int] = []
+        self.weight_versions: list[int] = []
         self.logprobs: LogprobList[Position] | None = None
         self.logprobs_diff: LogprobList[Position] | None = None
         self.token_logprobs: Array | None = None
@@ -76,7 +78,7 @@ class RequestOutput:
         prompt_logprobs: As in vLLM: entry i scores prompt token i. Entry 0 is None, as are an image's own positions.
         context_logits: The raw float32 logits, [prompt tokens, vocabulary].
         cached_tokens: How many of the prompt's tokens came from the cache.
-        weight_version: The version of the weights that computed it; None until it has begun to run.
+        weight_version: The version of the weights that computed its prompt; None until it has begun to run.
     """
 
     def __init__(self, state: RequestState, owner: object) -> None:
@@ -231,6 +233,7 @@ class RequestOutput:
         for output, sample in zip(self.outputs, state.samples, strict=True):
             output.token_ids = sample.token_ids
             output.token_ids_diff = sample.token_ids.copy()
+            output.weight_versions = sample.weight_versions(0, len(sample.token_ids))
             output.text = sample.text
             output.text_diff = sample.text
             if resolved.shows_records:
@@ -265,7 +268,7 @@ class RequestOutput:
         if resolved.num_prompt_logprobs is not None:
             parts = _prompt_parts(state, records)
             self.prompt_logprobs = LogprobList([[None], *parts], resolved.num_prompt_logprobs, resolved.vocabulary)
-        last_record = state.samples[0].first_record
+        last_record = state.last_prompt_record
         if resolved.params.return_context_logits and last_record is not None and self.context_logits is None:
             self.context_logits = np.concatenate([records["full"], last_record["full"]])
 
@@ -302,6 +305,7 @@ class _SampleStream:
         new_ids = sample.token_ids[self._num_tokens : update.num_tokens]
         output.token_ids += new_ids
         output.token_ids_diff += new_ids
+        output.weight_versions += sample.weight_versions(self._num_tokens, update.num_tokens)
         output.text_diff += sample.text[len(output.text) : update.num_characters]
         output.text = sample.text[: update.num_characters]
         if resolved.shows_records and new_ids:
@@ -342,7 +346,8 @@ def _set_prompt_logprobs(output: CompletionOutput, state: RequestState, sample: 
     if resolved.num_prompt_logprobs is None or state.prompt_records is None:
         return
     parts = _prompt_parts(state, state.prompt_records)
-    if output.token_ids and sample.first_record is not None:
+    # The first token's record is at temperature 1, and one list must not mix two temperatures.
+    if output.token_ids and sample.first_record is not None and resolved.params.prompt_logprobs_temperature == 1:
         parts.append(sample.first_record)
     output.prompt_logprobs = LogprobList(parts, resolved.num_prompt_logprobs, resolved.vocabulary)
 

@@ -4,14 +4,14 @@ import logging
 import queue
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from logitrt.runtime.backends.base import Executor
-from logitrt.runtime.guided.grammar import GrammarManager
+from logitrt.runtime.control.controller import Controller
+from logitrt.runtime.control.missing_weights import MissingWeights
 from logitrt.runtime.messages import (
     Call,
-    CallMethod,
     Cancel,
     EngineOutputs,
     ErrorCode,
@@ -23,19 +23,13 @@ from logitrt.runtime.messages import (
     ScoreRequest,
     Shutdown,
     Submit,
-    TokenizerInfo,
 )
 from logitrt.runtime.scheduler.policy import Scheduler
 from logitrt.runtime.scheduler.step import InFlightStep
 from logitrt.utils.arrays import Array
 
-if TYPE_CHECKING:
-    from logitrt.build.weights.update import Update
-
 logger = logging.getLogger("logitrt")
 _MAX_BITMASK_WAIT_SECONDS = 0.005
-# These calls take effect after the requests before them have finished, and hold back the requests after them.
-_CALLS_THAT_WAIT: frozenset[CallMethod] = frozenset({"update_weights"})
 
 
 class Inbox(Protocol):
@@ -45,10 +39,16 @@ class Inbox(Protocol):
 
 class EngineCore:
     def __init__(
-        self, executor: Executor, scheduler: Scheduler, inbox: Inbox, send: Callable[[EngineOutputs], None]
+        self,
+        executor: Executor,
+        scheduler: Scheduler,
+        missing_weights: MissingWeights,
+        inbox: Inbox,
+        send: Callable[[EngineOutputs], None],
     ) -> None:
         self._executor = executor
         self._scheduler = scheduler
+        self._controller = Controller(executor, scheduler, missing_weights)
         self._inbox = inbox
         self._send = send
         self._in_flight: deque[Callable[[], Array]] = deque()  # each waits for a step's records; oldest first
@@ -60,34 +60,40 @@ class EngineCore:
         """Runs until a `Shutdown` arrives. Requests that are unfinished then get no further output."""
         try:
             while self._read_inbox():
-                self._release_held()
                 self.step()
         finally:
             self._scheduler.guided.close()
 
     def _read_inbox(self) -> bool:
         """Takes every message there is, and waits for one if there is no other work. Returns False on `Shutdown`."""
-        block = self._scheduler.idle and not self._held
+        block = (self._scheduler.idle or self._controller.state.is_halted) and not self._held
         while True:
             try:
                 message = self._inbox.get(block)
             except queue.Empty:
                 return True
             block = False
-            match message:
-                case Submit() if self._held:
-                    self._held.extend(message.requests)
-                case Submit():
-                    for request in message.requests:
-                        self._scheduler.add(request)
-                case Cancel():
-                    self._cancel(message.ids)
-                case Call() if message.method in _CALLS_THAT_WAIT:
-                    self._held.append(message)
-                case Call():
-                    self._run_call(message)
-                case Shutdown():
-                    return False
+            if isinstance(message, Shutdown):
+                return False
+            self.receive(message)
+
+    def receive(self, message: Submit | Cancel | Call) -> None:
+        match message:
+            case Submit() if self._held:
+                self._held.extend(message.requests)
+            case Submit():
+                self._add(message.requests)
+            case Cancel():
+                self._cancel(message.ids)
+            case Call():
+                self._held.append(message)
+
+    def _add(self, requests: Iterable[Request | ScoreRequest]) -> None:
+        if refusal := self._controller.state.refusal:
+            self._send_finished([Finish(request.id, "error", refusal) for request in requests])
+            return
+        for request in requests:
+            self._scheduler.add(request)
 
     def _cancel(self, ids: list[int]) -> None:
         for request_id in ids:
@@ -95,43 +101,53 @@ class EngineCore:
         held_ids = {item.id for item in self._held if not isinstance(item, Call)}
         if cancelled := held_ids.intersection(ids):
             self._held = deque(item for item in self._held if isinstance(item, Call) or item.id not in cancelled)
-            outputs = self._scheduler.take_outputs()
-            outputs.finished += [Finish(request_id, "cancelled") for request_id in cancelled]
-            self._send(outputs)
+            self._send_finished([Finish(request_id, "cancelled") for request_id in cancelled])
+
+    def _send_finished(self, finishes: list[Finish]) -> None:
+        """Of requests that never reached the scheduler."""
+        outputs = self._scheduler.take_outputs()
+        outputs.finished += finishes
+        self._send(outputs)
 
     def _release_held(self) -> None:
         """Goes through what is held in order, up to the first call that must still wait."""
         while self._held:
-            if isinstance(self._held[0], Call) and not self._scheduler.idle:
+            if isinstance(self._held[0], Call) and self._must_wait(self._held[0]):
                 return
             item = self._held.popleft()
             if isinstance(item, Call):
                 self._run_call(item)
             else:
-                self._scheduler.add(item)
+                self._add([item])
+
+    def _must_wait(self, call: Call) -> bool:
+        if self._controller.state.is_halted:
+            return False
+        if call.mode == "keep":
+            return self._scheduler.is_scoring
+        return call.mode == "wait" and not self._scheduler.idle
 
     def _run_call(self, call: Call) -> None:
-        """A method that returns a `Failure` has changed nothing. One that raises ends the loop."""
-        result = getattr(self, call.method)(*call.arguments)
+        while self._in_flight:  # they come in outputs of their own, which have the version of the weights before
+            self._advance(None)
+        if call.mode == "abort":
+            self._scheduler.cancel_all()
+        result = getattr(self._controller, call.method)(*call.arguments)
         outputs = self._scheduler.take_outputs()
         outputs.replies.append(Reply(call.id, result))
+        outputs.state = self._controller.state
         self._send(outputs)
 
-    def set_tokenizer(self, tokenizer_info: TokenizerInfo) -> None:
-        """Must come before the first request with a grammar."""
-        self._scheduler.guided.grammars = GrammarManager(tokenizer_info)
-
-    def update_weights(self, update: "Update") -> int | Failure:
-        """Returns the new version of the weights."""
-        try:
-            self._executor.update_weights(update)
-        except (ValueError, OSError) as error:
-            return Failure(ErrorCode.UPDATE_FAILED, f"the weights were not updated: {error}")
-        return self._scheduler.weights_changed()
-
     def step(self) -> None:
+        """Runs the calls whose time has come, and then a step, unless the engine is halted."""
+        self._release_held()
+        if self._controller.state.is_halted:
+            self._send(self._scheduler.take_outputs())
+        else:
+            self._advance(self._scheduler.schedule())
+
+    def _advance(self, step: InFlightStep | None) -> None:
         """Launches a step before it waits for the one ahead, so that the device works while the host does."""
-        step = self._scheduler.schedule()
         launched_at = time.perf_counter()
         if step is None and not self._in_flight:
             self._scheduler.guided.wait_for_any()

@@ -11,7 +11,14 @@ from logitrt.plugins.lora.adapter import Adapter
 from logitrt.utils.arrays import Array, Ints
 
 GrammarKind: TypeAlias = Literal["json_schema", "regex", "lark", "grammar"]  # the last is Lark or GBNF
-CallMethod: TypeAlias = Literal["set_tokenizer", "update_weights"]
+CallMethod: TypeAlias = Literal[
+    "set_tokenizer", "update_weights", "pause", "resume", "sleep", "wake_up", "reset_prefix_cache"
+]
+# What becomes of the requests that came before a call. While the engine is halted nothing can finish, so nothing waits.
+# - "wait": they finish first.
+# - "keep": those that generate go on after it. Scoring finishes first, as its results have one version of the weights.
+# - "abort": they are cancelled.
+CallMode: TypeAlias = Literal["wait", "keep", "abort"]
 
 # By position, whatever decides a sequence's K/V besides its token ids: an adapter or a salt at position 0, or an
 # image's digest at its first placeholder. From that position on, the sequence shares K/V and logprobs only with those
@@ -108,11 +115,15 @@ class TokenizerInfo:
 
 
 class Call(NamedTuple):
-    """Runs one of the `EngineCore`'s methods between steps. It is answered by one `Reply` with the same id."""
+    """Runs a method of the `Controller` between steps. It is answered by one `Reply` with the same id.
+
+    Calls and requests take effect in the order of their arrival, so a call that waits holds back all that follows it.
+    """
 
     id: int
     method: CallMethod
     arguments: tuple[Any, ...] = ()
+    mode: CallMode | None = None  # with None, all requests go on after it
 
 
 class Shutdown(NamedTuple):
@@ -131,6 +142,9 @@ class ErrorCode(StrEnum):
     GRAMMAR_FAILED = "grammar_failed"
     STEP_FAILED = "step_failed"  # the back end raised; the same request may succeed later
     UPDATE_FAILED = "update_failed"  # the old weights still stand
+    SLEEP_FAILED = "sleep_failed"  # of `sleep` or `wake_up`; the engine is as awake or asleep as it was
+    ASLEEP = "asleep"
+    WEIGHTS_MISSING = "weights_missing"  # a sleep dropped them, and updates have not yet written them all
     CANCELLED = "cancelled"
     ENGINE_STOPPED = "engine_stopped"
 
@@ -146,7 +160,8 @@ NAN_ERROR = Failure(
 )
 NO_TOKEN_ERROR = Failure(
     ErrorCode.NO_TOKEN_ALLOWED,
-    "no token can be drawn: logit_bias, bad, bad_token_ids, min_tokens and guided_decoding rule out all",
+    "no token can be drawn: logit_bias, bad, bad_token_ids, allowed_token_ids, min_tokens and guided_decoding "
+    "rule out all",
 )
 
 
@@ -175,6 +190,20 @@ class Finish(NamedTuple):
     error: Failure | None = None
 
 
+class EngineState(NamedTuple):
+    """Only a `Call` changes it."""
+
+    is_paused: bool = False
+    is_sleeping: bool = False
+    needs_weights: bool = False
+    refusal: Failure | None = None  # what a new request gets
+
+    @property
+    def is_halted(self) -> bool:
+        """No step runs."""
+        return self.is_paused or self.refusal is not None
+
+
 class Reply(NamedTuple):
     """The answer to a `Call`."""
 
@@ -194,4 +223,5 @@ class EngineOutputs:
     sampled_records: list[bytes] = field(default_factory=list)  # one for each of `sampled_request_ids`
     finished: list[Finish] = field(default_factory=list)
     replies: list[Reply] = field(default_factory=list)
+    state: EngineState | None = None  # with every reply
     stats: dict[str, int] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from logitrt.runtime.adapter_transfer import AdapterReceiver, AdapterSender
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.backends.select import open_executor
 from logitrt.runtime.config import EngineOptions
+from logitrt.runtime.control.missing_weights import MissingWeights
 from logitrt.runtime.core import EngineCore
 from logitrt.runtime.messages import EngineOutputs, Message, Shutdown
 from logitrt.runtime.scheduler.policy import Scheduler
@@ -49,6 +50,7 @@ class InprocClient:
         self._scheduler = Scheduler(
             self.limits, engine.spec.vocab_size, reuse=options.reuse, image_features=self.executor.image_features
         )
+        self._missing_weights = MissingWeights(engine.spec.weight_shapes, lambda name, rows: [name])
         self.first_stats = self._scheduler.take_outputs().stats
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
 
@@ -57,7 +59,7 @@ class InprocClient:
 
     def run(self, deliver: Callable[[EngineOutputs], None]) -> None:
         try:
-            EngineCore(self.executor, self._scheduler, self._inbox, deliver).run()
+            EngineCore(self.executor, self._scheduler, self._missing_weights, self._inbox, deliver).run()
         finally:
             self.executor.close()
             del self._scheduler  # it holds the cached logprobs

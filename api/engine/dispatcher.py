@@ -16,8 +16,10 @@ from logitrt.build.weights.update import Update
 from logitrt.runtime.messages import (
     Call,
     CallMethod,
+    CallMode,
     Cancel,
     EngineOutputs,
+    EngineState,
     ErrorCode,
     Failure,
     Finish,
@@ -41,6 +43,8 @@ class SampleListener(Protocol):
     on_record: Callable[[bytes], None]
 
     def on_prompt(self, done: PromptDone, weight_version: int) -> None: ...
+
+    def on_new_weights(self, weight_version: int) -> None: ...
 
     def on_finish(self, finish: Finish) -> None: ...
 
@@ -70,6 +74,7 @@ class Dispatcher:
     def __init__(self, client: EngineClient, *, sort_prompts: bool, stat_logger: StatLogger | None) -> None:
         self.client = client
         self.stats = client.first_stats
+        self.state = EngineState()  # as of the last call that has been answered
         self.unavailable_reason: str | None = None
         self.new_request_id = itertools.count().__next__
         self._sort_prompts = sort_prompts
@@ -91,7 +96,7 @@ class Dispatcher:
         return self.stats["weight_version"]
 
     def submit(self, listeners: Sequence[SampleListener] | Sequence[ScoreListener], group_id: int) -> None:
-        """Sends their requests in one message, so they are scheduled together and see one version of the weights.
+        """Sends their requests in one message, so they are scheduled together and start on one version of the weights.
 
         The scheduler takes turns between groups. A call is one group, however many times it submits.
         """
@@ -109,6 +114,9 @@ class Dispatcher:
             requests.sort(key=_adapter_digest)
         with self._lock:
             self._check_running()
+            # A call that is on its way may end the refusal, so then the core decides.
+            if not self._replies and (refusal := self.state.refusal):
+                raise EngineError.from_failure(refusal)
             self._listeners.update(by_id)
             self.load.on_submit(requests, group_id)
             if self._timer:
@@ -119,11 +127,11 @@ class Dispatcher:
         """Each request that has not finished yet will finish as "cancelled"."""
         self.client.send(Cancel(request_ids))
 
-    def call(self, method: CallMethod, *arguments: object) -> Future[Any]:
-        """Runs a method of the `EngineCore`. The future gives its result, or raises `EngineError`."""
+    def call(self, method: CallMethod, *arguments: object, mode: CallMode | None = None) -> Future[Any]:
+        """Runs a method of the core's `Controller`. The future gives its result, or raises `EngineError`."""
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # once sent, a call cannot be cancelled
-        call = Call(self.new_request_id(), method, arguments)
+        call = Call(self.new_request_id(), method, arguments, mode)
         with self._lock:
             self._check_running()
             self._replies[call.id] = future
@@ -139,7 +147,11 @@ class Dispatcher:
                 self._sent_tokenizer_info = True
 
     def update_weights(self, update: Update) -> Future[int]:
-        """Waits until nobody holds updates back, and sends this one. The future gives the new version."""
+        """The future gives the new version."""
+        return self.call_between_jobs("update_weights", update, mode="wait")
+
+    def call_between_jobs(self, method: CallMethod, *arguments: object, mode: CallMode) -> Future[Any]:
+        """For an update, or a call that lets one apply at once. Waits until nobody holds those back, and sends it."""
         with self._lock:
             self._num_waiting_updates += 1
             try:
@@ -147,11 +159,11 @@ class Dispatcher:
             finally:
                 self._num_waiting_updates -= 1
                 self._lock.notify_all()
-            return self.call("update_weights", update)
+            return self.call(method, *arguments, mode=mode)
 
     @contextmanager
     def hold_weight_updates(self) -> Iterator[None]:
-        """No update is sent inside this block, so everything submitted in it sees one version of the weights."""
+        """No update, pause or sleep is sent inside this block, so all that it scores has one version of the weights."""
         with self._lock:
             # An update that is already waiting goes first. Otherwise overlapping holds could keep it out for ever.
             self._lock.wait_for(lambda: not self._num_waiting_updates)
@@ -183,8 +195,12 @@ class Dispatcher:
         self._finish_everything(failure)
 
     def _deliver(self, outputs: EngineOutputs) -> None:
-        self.stats = outputs.stats
         weight_version = outputs.stats["weight_version"]
+        if weight_version != self.weight_version:
+            self._announce_weights(weight_version)
+        self.stats = outputs.stats
+        if outputs.state:
+            self.state = outputs.state
         listeners = self._listeners
         # Before any caller wakes, so that its next request finds these places free.
         self.load.on_outputs(outputs, [listeners[finish.id].request for finish in outputs.finished])
@@ -209,6 +225,13 @@ class Dispatcher:
                 future.set_exception(EngineError.from_failure(reply.result))
             else:
                 future.set_result(reply.result)
+
+    def _announce_weights(self, weight_version: int) -> None:
+        with self._lock:
+            listeners = list(self._listeners.values())
+        for listener in listeners:
+            if isinstance(listener.request, Request):
+                listener.on_new_weights(weight_version)
 
     def _finish_everything(self, failure: Failure | None) -> None:
         """`failure` is None after a shutdown."""

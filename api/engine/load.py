@@ -13,6 +13,7 @@ class Load:
         self.num_sequences = 0
         self._group_sizes: dict[int | None, int] = {}
         self._num_calls = 0
+        self._is_halted = False
         self._computed_tokens = 0
         self._last_progress_at = time.monotonic()
         self._lock = threading.Lock()
@@ -28,7 +29,7 @@ class Load:
 
     @property
     def seconds_without_progress(self) -> float:
-        """Zero while there is no work."""
+        """Zero while there is no work, or the work is meant to stand still, as in a pause."""
         with self._lock:
             return 0.0 if self._is_idle() else time.monotonic() - self._last_progress_at
 
@@ -56,6 +57,8 @@ class Load:
             if has_progress:
                 self._last_progress_at = time.monotonic()
             self._num_calls -= len(outputs.replies)
+            if outputs.state:
+                self._is_halted = outputs.state.is_halted
             for request in filter(_num_sequences, finished):  # one with no sequences was never counted
                 size = _num_sequences(request)
                 self.num_sequences -= size
@@ -64,7 +67,7 @@ class Load:
                     del self._group_sizes[request.group_id]
 
     def _is_idle(self) -> bool:
-        return not (self.num_sequences or self._num_calls)
+        return not self._num_calls and (self._is_halted or not self.num_sequences)
 
     def _start_clock(self) -> None:
         if self._is_idle():

@@ -34,6 +34,7 @@ class RequestState:
     weight_version: int | None = None
     cached_tokens = 0
     prompt_records: Array | None = None
+    last_prompt_record: Array | None = None  # from the sample that gave `prompt_records`, and so from the same weights
     error: Failure | None = None
     finished = False
     on_finished: Callable[["RequestState"], None] | None = None
@@ -88,6 +89,8 @@ class Sample:
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     text = ""
+    _first_version: int | None = None  # of the weights, once its prompt is done
+    _new_versions: tuple[tuple[int, int], ...] = ()  # each with the number of tokens that came before it
 
     def __init__(self, state: RequestState, index: int, request: Request) -> None:
         self._state = state
@@ -100,11 +103,33 @@ class Sample:
 
     def on_prompt(self, done: PromptDone, weight_version: int) -> None:
         state = self._state
-        state.weight_version = weight_version
+        self._first_version = weight_version
+        if self._index == 0 or state.weight_version is None:  # the first sample is the one that scores the prompt
+            state.weight_version = weight_version
         if self._index == 0:
             state.cached_tokens = done.cached_tokens
             if done.records is not None:
                 state.prompt_records = done.records.reshape(-1).view(self._resolved.prompt_record_dtype)
+
+    def on_new_weights(self, weight_version: int) -> None:
+        if self._first_version is not None:
+            self._new_versions += ((self._num_tokens(), weight_version),)
+
+    def _num_tokens(self) -> int:
+        """Until it finishes, its first record may be wider than the others."""
+        resolved = self._resolved
+        if not self.records:
+            return 0
+        first_dtype = resolved.first_record_dtype if resolved.scores_prompt else resolved.record_dtype
+        return 1 + (len(self.records) - first_dtype.itemsize) // resolved.record_dtype.itemsize
+
+    def weight_versions(self, start: int, stop: int) -> list[int]:
+        """The version that sampled each of these tokens."""
+        versions = [self._first_version or 0] * (stop - start)
+        for num_before, version in self._new_versions:
+            first = max(start, num_before)
+            versions[first - start :] = [version] * (stop - first)
+        return versions
 
     def on_finish(self, finish: Finish) -> None:
         resolved = self._resolved
@@ -139,6 +164,8 @@ class Sample:
         """
         resolved = self._resolved
         self.first_record = np.frombuffer(record, resolved.first_record_dtype)
+        if self._index == 0:
+            self._state.last_prompt_record = self.first_record
         if not self._state.max_tokens:
             return b""
         if resolved.first_logprob_spec == resolved.logprob_spec:
@@ -176,6 +203,9 @@ class IncrementalSample(Sample):
                 hidden_ids=resolved.hidden_ids,
                 include_stop_string=resolved.params.include_stop_str_in_output,
             )
+
+    def _num_tokens(self) -> int:
+        return len(self.token_ids)
 
     def _add_record(self, record: bytes) -> None:
         if self._pending_finish_reason:

@@ -51,6 +51,10 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._table.running or self._waiting or self.guided.waiting) and self._scores.idle
 
+    @property
+    def is_scoring(self) -> bool:
+        return not self._scores.idle
+
     def add(self, request: Request | ScoreRequest) -> None:
         if isinstance(request, ScoreRequest):
             self._scores.add(request, self._outputs)
@@ -69,6 +73,13 @@ class Scheduler:
             self._release_finished()
         else:
             self._scores.cancel(request_id, self._outputs)
+
+    def cancel_all(self) -> None:
+        for request_id in [sequence.request.id for sequence in self._sequences()] + self._scores.request_ids():
+            self.cancel(request_id)
+
+    def _sequences(self) -> list[Sequence]:
+        return [*self._table.running.values(), *self._waiting, *self.guided.waiting.values()]
 
     def schedule(self) -> InFlightStep | None:
         """The next step, or None if there is nothing to do until a step in flight or a grammar bitmask is done."""
@@ -182,9 +193,21 @@ class Scheduler:
         if self._image_features:
             self._image_features.clear()
 
-    def weights_changed(self) -> int:
-        """Only while idle. Returns the new version of the weights."""
+    def reset_caches(self) -> None:
+        """Only with no step in flight. Whatever has begun computes its K/V again, and loads its adapter again."""
+        for sequence in reversed(list(self._table.running.values())):  # each goes to the front of its group
+            self._preempt(sequence)
+        self._scores.put_back_begun()
         self._clear_caches()
+
+    def weights_changed(self) -> int:
+        """Only with no step in flight, and no scoring begun. Returns the new version of the weights.
+
+        A sequence under way keeps only its tokens, so each of its later records is the new model's own.
+        """
+        self.reset_caches()
+        for sequence in self._sequences():
+            sequence.forget_prompt_logprobs()
         self._counters.weight_version += 1
         return self._counters.weight_version
 

@@ -43,6 +43,13 @@ class Sequence:
                 request.prompt_logprob_spec, request.prompt, request.images, vocab_size
             )
 
+    def forget_prompt_logprobs(self) -> None:
+        """For new weights. A prompt that is half scored starts again, and one that is done never enters the cache."""
+        if self.prompt_done:
+            self.prompt_logprobs = None
+        elif self.prompt_logprobs:
+            self.prompt_logprobs.first_unplanned = 1
+
 
 @dataclass(slots=True)
 class Chunk:

@@ -30,6 +30,9 @@ class TurnQueue(Generic[Item]):
     def __len__(self) -> int:
         return len(self._group_of)
 
+    def __iter__(self) -> Iterator[Item]:
+        return (item for group in self.groups.values() for item in group.items.values())
+
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._group_of
 

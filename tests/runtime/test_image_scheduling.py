@@ -203,7 +203,7 @@ def test_new_weights_encode_an_image_again():
     for _ in range(2):
         harness.add([7] * 9, max_tokens=1, images=at(1, CAT))
         harness.drain()
-        harness.core.update_weights({})
+        harness.call("update_weights", {}, mode="wait")
     assert harness.stats["encoded_tiles"] == 2
 
 

@@ -19,6 +19,7 @@ from support.fake_executor import (
     POISON,
     VOCAB,
     FakeExecutor,
+    fake_missing_weights,
 )
 from support.scheduler import INJECTED, Harness
 from support.traffic import IMAGE_KINDS, add_random_request, random_harness
@@ -161,10 +162,6 @@ def test_a_step_is_plain_data_that_could_cross_a_process():
 
 
 def test_a_call_waits_for_the_requests_before_it_and_holds_back_those_after():
-    def update_weights(update):
-        if update == "unreadable":
-            raise OSError("no such file")
-
     def receive(outputs):
         events.extend(("finished", finish.id, finish.reason) for finish in outputs.finished)
         events.extend(("cached", done.id, done.cached_tokens) for done in outputs.prompts)
@@ -174,13 +171,12 @@ def test_a_call_waits_for_the_requests_before_it_and_holds_back_those_after():
 
     limits = Limits(4, 64, 64, 100)
     executor = FakeExecutor(limits, depth=2)
-    executor.update_weights = update_weights
     events, inbox = [], queue.SimpleQueue()
     first, second, dropped, third = (Submit([Request(id, array("i", range(9)), max_tokens=3)]) for id in range(1, 5))
-    failing, working = Call(10, "update_weights", ("unreadable",)), Call(11, "update_weights", ("new",))
+    failing, working = Call(10, "update_weights", ("unreadable",), "wait"), Call(11, "update_weights", ({},), "wait")
     for message in (first, failing, second, working, dropped, third, Cancel([3])):
         inbox.put(message)
-    EngineCore(executor, Scheduler(limits, VOCAB), inbox, receive).run()
+    EngineCore(executor, Scheduler(limits, VOCAB), fake_missing_weights(), inbox, receive).run()
     assert events == [
         ("finished", 3, "cancelled"),
         ("cached", 1, 0),

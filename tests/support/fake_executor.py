@@ -18,6 +18,7 @@ from logitrt.plugins.lm_head import compute_records
 from logitrt.plugins.logprobs.records import TOKEN, lm_head_row, record_bounds
 from logitrt.plugins.lora.adapter import NO_ADAPTER, Adapter
 from logitrt.runtime.backends.image_features import ImageFeatures
+from logitrt.runtime.control.missing_weights import MissingWeights
 
 VOCAB = 24
 POISON = VOCAB - 1  # everything after this token is NaN
@@ -55,6 +56,11 @@ def fake_update(rows_by_name=None):
     """By default, of every row."""
     rows_by_name = rows_by_name or {name: range(count) for name, count in WEIGHT_ROWS.items()}
     return {name: [Piece(rows.start, None, rows)] for name, rows in rows_by_name.items()}
+
+
+def fake_missing_weights():
+    shapes = {name: (count, 2) for name, count in WEIGHT_ROWS.items()}
+    return MissingWeights(shapes, lambda name, is_missing: [f"{name}[{row}]" for row in np.flatnonzero(is_missing)])
 
 
 def _by_model(token, adapter, version):

@@ -10,7 +10,7 @@ import numpy as np
 from logitrt.plugins.logprobs.records import Full, LogprobSpec
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.core import EngineCore
-from logitrt.runtime.messages import ErrorCode, Request, ScoreRequest
+from logitrt.runtime.messages import Call, EngineState, ErrorCode, Request, ScoreRequest, Submit
 from logitrt.runtime.scheduler.policy import Scheduler
 from support.fake_executor import (
     POISON,
@@ -19,9 +19,11 @@ from support.fake_executor import (
     FakeGrammarManager,
     expected_records,
     expected_samples,
+    fake_missing_weights,
 )
 
 INJECTED = (ErrorCode.STEP_FAILED, "a step failed: OSError: injected")
+REFUSALS = (ErrorCode.ASLEEP, ErrorCode.WEIGHTS_MISSING)
 
 
 class Harness:
@@ -43,9 +45,13 @@ class Harness:
         self.bidirectional = bidirectional
         self.executor = FakeExecutor(limits, depth)
         self.scheduler = Scheduler(limits, VOCAB, reuse=reuse, image_features=self.executor.image_features)
-        self.core = EngineCore(self.executor, self.scheduler, queue.SimpleQueue(), self._receive)
+        self.core = EngineCore(
+            self.executor, self.scheduler, fake_missing_weights(), queue.SimpleQueue(), self._receive
+        )
         self.scheduler.guided.grammars = FakeGrammarManager(np.random.default_rng(0))
         self.requests = []
+        self.replies = []
+        self.state = EngineState()
         # These are by request id.
         self.admitted = set()
         self.prompts = {}
@@ -78,12 +84,14 @@ class Harness:
             self.samples[request_id].append(record)
         for finish in outputs.finished:
             assert self.finishes.setdefault(finish.id, finish) is finish
+        self.replies += [reply.result for reply in outputs.replies]
+        self.state = outputs.state or self.state
         self.scheduler.check_integrity()
         self.scheduler.guided.grammars.deliver()
 
     def add(self, prompt, **fields):
         self.requests.append(request := Request(len(self.requests), array("i", prompt), **fields))
-        self.scheduler.add(request)
+        self.core.receive(Submit([request]))
         return request
 
     def score(self, pairs, logprob_spec=LogprobSpec(), selected_ids=(), extra_keys=None, group_id=None, **fields):  # noqa: B008
@@ -105,14 +113,18 @@ class Harness:
         )
         self.requests.append(request)
         self.pairs[request.id] = pairs
-        self.scheduler.add(request)
+        self.core.receive(Submit([request]))
         return request
+
+    def call(self, method, *arguments, mode=None):
+        """It runs in a later step, and its result is then the next of `replies`."""
+        self.core.receive(Call(0, method, arguments, mode))
 
     def drain(self):
         """Runs to the end, checks every answer, and returns the positions computed since the start."""
         for _ in range(5000):
             self.core.step()
-            if self.scheduler.idle:
+            if self.scheduler.idle and len(self.finishes) == len(self.requests):
                 break
         assert len(self.finishes) == len(self.requests)
         assert [self.stats[name] for name in ("kv_tokens_used", "running", "waiting")] == [0, 0, 0]
@@ -124,7 +136,7 @@ class Harness:
         return self.stats["computed_tokens"]
 
     def _check_scores(self, request, finish, records):
-        assert finish.reason != "error" or finish.error == INJECTED
+        assert finish.reason != "error" or finish.error == INJECTED or finish.error.code in REFUSALS
         assert finish.reason != "length" or len(records) == len(request.tokens)
         (version,) = set(self.versions[request.id]) or {0}
         model = {"adapter": request.adapter, "version": version}
@@ -143,7 +155,7 @@ class Harness:
     def _check(self, request, finish, samples):
         placeholders = [position for _, positions in request.images for position in positions]
         is_poisoned = POISON in np.delete(request.prompt, placeholders)
-        if finish.reason == "error" and finish.error != INJECTED:
+        if finish.reason == "error" and finish.error != INJECTED and finish.error.code not in REFUSALS:
             assert is_poisoned and finish.error.code == ErrorCode.NAN_LOGITS
         prompt_version, *versions = self.versions[request.id] or [0]
         expected = expected_samples(request, self.bidirectional, versions or [0])

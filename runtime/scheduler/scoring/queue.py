@@ -67,6 +67,9 @@ class ScoreQueue:
         group = self.queue.next_group()
         return group.first.next_length if group else 0
 
+    def request_ids(self) -> list[int]:
+        return list(self._unfinished)
+
     def add(self, request: ScoreRequest, outputs: EngineOutputs) -> None:
         progress = ScoreProgress(request, bidirectional_images=self._limits.bidirectional_images)
         self._unfinished[request.id] = progress
@@ -235,6 +238,11 @@ class ScoreQueue:
             return False
         self._release_kept(progress)
         return True
+
+    def put_back_begun(self) -> None:
+        """A half-computed sequence lets go of all that it holds, and waits for a turn again. It keeps its records."""
+        self.preempt()
+        self._set_begun(None)
 
     def _release_kept(self, progress: ScoreProgress) -> None:
         if progress.cache_handle:
