@@ -5,8 +5,7 @@ import pytest
 from lm_eval.api.model import CachingLM
 from tokenizers.processors import TemplateProcessing
 
-from logitrt.api.lm_eval import LogitrtLM
-from logitrt.api.lm_eval import model as lm_eval_model
+from logitrt.api.lm_eval import LogitrtLM, base, scoring
 from support.checkpoints import TEXT, sentencepiece_tokenizer
 from support.lm_eval_requests import generate, open_hf, requests
 from support.reference import TOLERANCE, reference
@@ -152,9 +151,9 @@ def test_an_interrupted_run_keeps_its_results_in_the_cache(open_lm, tiny, tmp_pa
             raise KeyboardInterrupt
 
     cached = CachingLM(model, str(tmp_path / "cache.db"))
-    monkeypatch.setattr(lm_eval_model, "_CACHED_BATCH_SIZE", 2)
+    monkeypatch.setattr(base, "_CACHED_BATCH_SIZE", 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(lm_eval_model, "_use_tqdm", interrupt)
+        patch.setattr(scoring, "use_tqdm", interrupt)
         getattr(cached, method)(work)
     assert len(cached.dbdict) == 2
     resumed = getattr(cached, method)(work)
