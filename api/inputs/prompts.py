@@ -19,6 +19,8 @@ from logitrt.utils.arrays import Array, Ints
 
 TextOrIds: TypeAlias = str | Sequence[int] | Array
 PromptInput: TypeAlias = TextOrIds | Mapping[str, Any]
+Array1D: TypeAlias = np.ndarray[tuple[int], Any]
+Array2D: TypeAlias = np.ndarray[tuple[int, int], Any]
 _UNUSED_ENCODING_KEYS = ("token_type_ids", "offset_mapping", "special_tokens_mask", "length")
 
 
