@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, TypeAlias, overload
 
 from logitrt.api.engine.handle import EngineHandle
+from logitrt.api.engine.other_arguments import check_generate_arguments
 from logitrt.api.generation.tool_calls import Tools
 from logitrt.api.inputs import validation
 from logitrt.api.inputs.chat import RenderedChat, chat_prompt
@@ -32,6 +33,7 @@ class GenerationMethods:
         use_tqdm: bool | None = None,
         lora_request: LoRARequests = None,
         cache_salt: CacheSalts = None,
+        **other: Any,
     ) -> RequestOutput: ...
 
     @overload
@@ -44,6 +46,7 @@ class GenerationMethods:
         use_tqdm: bool | None = None,
         lora_request: LoRARequests = None,
         cache_salt: CacheSalts = None,
+        **other: Any,
     ) -> list[RequestOutput]: ...
 
     def generate(
@@ -55,6 +58,7 @@ class GenerationMethods:
         use_tqdm: bool | None = None,
         lora_request: LoRARequests = None,
         cache_salt: CacheSalts = None,
+        **other: Any,
     ) -> RequestOutput | list[RequestOutput]:
         """Continues each prompt, and waits for all of them. One prompt gives one result, and a list gives a list.
 
@@ -64,10 +68,12 @@ class GenerationMethods:
             sampling_params: One for all the prompts, or one each. The default is 32 greedy tokens.
             logprobs: Overrides `SamplingParams.logprobs`.
             use_tqdm: Whether to show a progress bar. By default there is one for several prompts on a terminal.
+            other: TensorRT-LLM's other arguments, each ignored or refused as those of `LLM` are.
 
         Raises:
             EngineError: A prompt failed. The others still finish, and the error's `outputs` holds every result.
         """
+        check_generate_arguments(other)
         prompts, is_single = as_batch("inputs", inputs)
         with strings_as_paths():
             job = self._engine.prepare_generate(
@@ -84,11 +90,13 @@ class GenerationMethods:
         *,
         lora_request: LoRARequest | None = None,
         cache_salt: str | None = None,
+        **other: Any,
     ) -> RequestOutput:
         """Starts one prompt, and returns at once. Wait for the result with `result()` or `await`.
 
         With `streaming`, `for` and `async for` over the result yield it again after each token.
         """
+        check_generate_arguments(other)
         prompts, is_single = as_batch("input", input)
         if not prompts:  # an empty list is one prompt of no ids, which gets its own error
             prompts = [[]]
