@@ -7,14 +7,16 @@ import weakref
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from logitrt.api.inputs import validation
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.lora import LoRARequest
 from logitrt.build.adapters.load import read_adapter
 from logitrt.build.weights.hub import locate
 from logitrt.plugins.lora.adapter import Adapter
-from logitrt.utils.files import digest, hash_file
+from logitrt.runtime.config import DEFAULT_MAX_LORA_RANK
+from logitrt.utils.files import digest, hash_file, read_json
 
 MAX_CACHED_BYTES = 2**31
 _MAX_FOLDERS = 4096
@@ -24,7 +26,7 @@ _NUM_ATTEMPTS = 3
 
 @dataclass(frozen=True, kw_only=True)
 class PinnedLoRARequest(LoRARequest):
-    """Keeps its content, whatever later happens at its path. It is only for the engine that made it."""
+    """Keeps its content, whatever later happens at its path. It is only for engines of one model and one rank limit."""
 
     adapter: Adapter = field(repr=False)
 
@@ -45,7 +47,7 @@ class AdapterCache:
         self._model_info = model_info
         self._max_bytes = max_bytes
         self.num_bytes = 0
-        self._adapters: OrderedDict[str, Adapter] = OrderedDict()  # by `content_of` their folders
+        self._adapters: OrderedDict[str, Adapter] = OrderedDict()  # by `_content_of` their folders
         self._looks: dict[Path, _Look] = {}
         self._snapshots: dict[str, Path] = {}  # the hub is asked about a name once, as it is about the model's
         self._lock = threading.Lock()
@@ -108,7 +110,7 @@ class AdapterCache:
             if last.is_settled:
                 return last.content
             first_seen = last.first_seen
-        content = content_of(folder)
+        content = _content_of(folder)
         if len(self._looks) >= _MAX_FOLDERS:
             self._looks.clear()
         self._looks[folder] = _Look(stamps, first_seen, content, is_settled=now - first_seen > _TIMESTAMP_SECONDS)
@@ -124,13 +126,25 @@ class AdapterCache:
                 self.num_bytes -= _num_bytes(oldest)
 
 
-def locate_adapter(path: str | os.PathLike[str]) -> Path:
+def arguments_for_adapter(path: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """The keywords of an `LLM` that will run this adapter and no other. There are none without one."""
+    if path is None:
+        return {}
+    config = read_json(locate_adapter(path) / "adapter_config.json")
+    pattern = config.get("rank_pattern")
+    ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
+    # Reading the adapter says what is wrong with a config that has no ranks.
+    rank = max((rank for rank in ranks if validation.is_integer(rank)), default=DEFAULT_MAX_LORA_RANK)
+    return {"enable_lora": True, "max_loras": 1, "max_lora_rank": max(rank, 1)}
+
+
+def locate_adapter(path: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The folder that holds an adapter. A hub name is downloaded."""
-    return locate(path)
+    return locate(path, revision)
 
 
-def content_of(folder: Path) -> str:
-    """A hash of an adapter's config and weights. Progress notes store it."""
+def _content_of(folder: Path) -> str:
+    """A hash of an adapter's config and weights."""
     return digest(*((path.name, hash_file(path).hexdigest()) for path in _files(folder)))
 
 

@@ -12,6 +12,7 @@ from logitrt.api.engine.scoring_job import Result, ScoringJob
 from logitrt.api.errors import check_not_forked
 from logitrt.api.generation.input_processor import InputProcessor
 from logitrt.api.generation.tool_calls import Tools
+from logitrt.api.inputs.join import Join
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.prompts import PromptInput, read_prompts
 from logitrt.api.inputs.tokenizer import Tokenizer
@@ -28,7 +29,7 @@ from logitrt.api.scoring.tasks.chat import ChatTask
 from logitrt.api.scoring.tasks.choose import ChooseTask
 from logitrt.api.scoring.tasks.mixed import MixedResult, MixedTask, Query
 from logitrt.api.scoring.tasks.next_token import NextTokenTask
-from logitrt.api.scoring.tasks.score import Contexts, ScoreTask, Sequences
+from logitrt.api.scoring.tasks.score import Contexts, JoinedScoreTask, ScoreTask, Sequences
 from logitrt.api.scoring.tasks.slices import SlicesTask
 from logitrt.api.scoring.tasks.token_pairs import TokenPair, TokenPairsTask
 from logitrt.build.engine.folder import EngineFolder
@@ -140,6 +141,14 @@ class EngineHandle:
         job = ScoringJob(self._dispatcher, self.model_info, task)
         job.prepare_and_start()
         return job.result(use_tqdm)
+
+    def prepare_joins(
+        self, joins: Sequence[Join], *, lora_request: LoRARequests = None, cache_salt: CacheSalts = None
+    ) -> ScoringJob[list[Score]]:
+        """For sequences that a joiner has made and checked."""
+        self.check_process()
+        scopes = self.scopes(lora_request, cache_salt).of_each("sequence", joins)
+        return self._prepare(JoinedScoreTask(self.model_info, joins, ScoreOptions(), scopes))
 
     def prepare_choose(
         self,

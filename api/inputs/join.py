@@ -53,6 +53,13 @@ class Join(NamedTuple):
             mask[positions] = False
         return mask[len(self.context) :]
 
+    def after(self, prefix: Sequence[int]) -> "Join":
+        """With more ids before its context."""
+        if not prefix:
+            return self
+        images = [image._replace(positions=image.positions + len(prefix)) for image in self.images]
+        return self._replace(context=array("i", prefix) + self.context, images=images)
+
     def without_image_positions(self) -> "Join":
         """As its `Score` has it."""
         mask = self.text_mask()

@@ -5,8 +5,9 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from logitrt.api.adapters import arguments_for_adapter, locate_adapter
 from logitrt.api.engine.loading import llm_arguments
 from logitrt.api.inputs import validation
 from logitrt.api.llm import LLM
@@ -35,7 +36,7 @@ _WITHOUT_EFFECT = {
     "logits_cache",
     "low_cpu_mem_usage",
     "max_cpu_memory",
-    "max_lora_rank",
+    "max_lora_rank",  # the engine is sized for the one adapter
     "max_memory_per_gpu",
     "offload_folder",
     "swap_space",
@@ -44,7 +45,6 @@ _WITHOUT_EFFECT = {
 }
 
 _ONE_DEVICE = "logitrt runs a model on one device"
-_MERGE = "merge it into the checkpoint first"
 _OWN_PLACEHOLDER = "the model's own placeholder is always used"
 _RESIZE = "set it in the checkpoint's preprocessor_config.json, or use image_max_side"
 _QUANTISE = "give an AWQ or GPTQ checkpoint instead"
@@ -52,7 +52,7 @@ _QUANTISE = "give an AWQ or GPTQ checkpoint instead"
 _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "autogptq": ((False, True), "give the checkpoint's folder as pretrained"),
     "data_parallel_size": ((1,), _ONE_DEVICE),
-    "delta": ((), _MERGE),
+    "delta": ((), "add it to the checkpoint first"),
     "device_map": (("auto",), "pick a GPU with CUDA_VISIBLE_DEVICES"),
     "enable_expert_parallel": ((False,), _ONE_DEVICE),
     "gguf_file": ((), "give a safetensors checkpoint instead"),
@@ -62,12 +62,10 @@ _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "limit_mm_per_prompt": ((), "set max_images instead"),
     "load_in_4bit": ((False,), _QUANTISE),
     "load_in_8bit": ((False,), _QUANTISE),
-    "lora_local_path": ((), _MERGE),
     "max_pixels": ((), _RESIZE),
     "min_pixels": ((), _RESIZE),
     "mixed_precision_dtype": ((), "set dtype instead"),
     "parallelize": ((False,), _ONE_DEVICE),
-    "peft": ((), _MERGE),
     "pipeline_parallel_size": ((1,), _ONE_DEVICE),
     "softmax_dtype": (("float32", "float"), "logprobs are always computed in float32"),
     "subfolder": (("",), "download that folder, and give it as pretrained"),
@@ -79,6 +77,8 @@ _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
 _ENGINE_FLAGS = {*inspect.signature(llm_arguments).parameters, *inspect.signature(LLM).parameters} - {
     "model",
     "kv_cache_config",
+    "max_lora_rank",
+    "other",
     "other_flags",
 }
 _FLAGS_THAT_CHANGE_RESULTS = ("dtype", "revision", "tokenizer", "tokenizer_revision")
@@ -131,12 +131,34 @@ def _set_once(flags: dict[str, Any], name: str, value: object, alias: str) -> No
         raise ValueError(f"{alias} and {name} set the same thing, and disagree; give only one")
 
 
-def open_llm(pretrained: str | os.PathLike[str] | LLM, flags: Mapping[str, Any]) -> LLM:
+class FoundAdapter(NamedTuple):
+    name: str
+    folder: Path
+    commit: str  # empty unless it is from the hub
+
+
+def find_adapter(
+    peft: str | os.PathLike[str] | None, lora_local_path: str | os.PathLike[str] | None, revision: str | None
+) -> FoundAdapter | None:
+    """As for `hf`, the model's revision is also that of a `peft` on the hub."""
+    if peft and lora_local_path:
+        raise ValueError("peft and lora_local_path set the same thing; give only one")
+    if not (source := peft or lora_local_path):
+        return None
+    try:
+        is_local = not isinstance(source, str) or Path(source).expanduser().exists()
+        folder = locate_adapter(source, revision if peft and not is_local else None)
+    except ValueError as error:
+        raise ValueError(f"{'peft' if peft else 'lora_local_path'}: {error}") from None
+    return FoundAdapter(os.fspath(source), folder, "" if is_local else folder.name)
+
+
+def open_llm(pretrained: str | os.PathLike[str] | LLM, flags: Mapping[str, Any], adapter: Path | None) -> LLM:
     """`flags` come from `engine_flags`."""
     if isinstance(pretrained, LLM):
         _check_running_llm(pretrained, flags)
         return pretrained
-    flags = dict(flags)
+    flags = dict(flags) | arguments_for_adapter(adapter)
     if "tokenizer_revision" in flags:
         revision = str(flags.pop("tokenizer_revision"))
         source = flags.get("tokenizer", pretrained)

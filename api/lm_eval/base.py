@@ -14,6 +14,7 @@ from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.inputs.tokenizer import Tokenizer
 from logitrt.api.llm import LLM
 from logitrt.api.lm_eval.images import TaskImages, describe, image_batches, images_in
+from logitrt.api.lora import LoRARequest
 from logitrt.utils.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class BaseLM(TemplateLM):
     tokenizer: PreTrainedTokenizerFast
     max_length: int
     add_bos_token: bool | None
+    lora_request: LoRARequest | None
     _model_info: ModelInfo
     _tokenizer: Tokenizer
     _images: TaskImages | None

@@ -60,7 +60,9 @@ class GenerationMethods(BaseLM):
     ) -> list[str]:
         answers = []
         for batch in self._batches(len(requests)):
-            results = self.llm.generate(prompts[batch], all_params[batch], use_tqdm=use_tqdm(disable_tqdm))
+            results = self.llm.generate(
+                prompts[batch], all_params[batch], use_tqdm=use_tqdm(disable_tqdm), lora_request=self.lora_request
+            )
             for request, generation, result in zip(requests[batch], generations[batch], results, strict=True):
                 answers.append(generation.answer(request.args[0], result.outputs[0].token_ids))
                 self.cache_hook.add_partial("generate_until", request.args, answers[-1])

@@ -13,7 +13,7 @@ from lm_eval.api.registry import register_model
 from logitrt import __version__
 from logitrt.api.inputs import validation
 from logitrt.api.llm import LLM
-from logitrt.api.lm_eval.arguments import check_quantization, engine_flags, hub_commit, open_llm
+from logitrt.api.lm_eval.arguments import check_quantization, engine_flags, find_adapter, hub_commit, open_llm
 from logitrt.api.lm_eval.chat import ChatMethods
 from logitrt.api.lm_eval.generating import GenerationMethods
 from logitrt.api.lm_eval.images import ImageArguments, TaskImages
@@ -45,6 +45,7 @@ class LogitrtLM(ChatMethods, ScoringMethods, GenerationMethods):
         truncation: Whether a prompt for generation is first cut to the tokenizer's `model_max_length`.
         truncation_side: Where a prompt loses tokens to leave room for generation: "left", "right" or "middle".
         quantization: Must be how the checkpoint is stored, if it is given.
+        peft, lora_local_path: The names that `hf` and `vllm` give a LoRA adapter to run the model with.
         options: The commands' engine flags, such as `kv_cache_tokens`, and the other arguments of `hf` and `vllm`,
             with those of `hf-multimodal` and `vllm-vlm` for a model that takes images.
     """
@@ -67,6 +68,8 @@ class LogitrtLM(ChatMethods, ScoringMethods, GenerationMethods):
         truncation: bool | None = False,
         truncation_side: str = "left",
         quantization: str | None = None,
+        peft: str | os.PathLike[str] | None = None,
+        lora_local_path: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -90,9 +93,12 @@ class LogitrtLM(ChatMethods, ScoringMethods, GenerationMethods):
 
         image_arguments = ImageArguments.take_from(options)
         flags = engine_flags(device, options | {"max_model_len": max_model_len})
-        self.llm = open_llm(pretrained, flags)
-        check_quantization(self.llm, quantization)
         self._revision = flags.get("revision")
+        adapter = find_adapter(peft, lora_local_path, self._revision)
+        self.llm = open_llm(pretrained, flags, adapter.folder if adapter else None)
+        self.lora_request = self.llm.engine.pin_adapter(adapter.name, adapter.folder) if adapter else None
+        self._adapter_info = {"peft_sha": adapter.commit} if adapter else {}
+        check_quantization(self.llm, quantization)
         self._commit = hub_commit(pretrained, self._revision)
         self._model_info = self.llm.engine.model_info
         self._tokenizer = self._model_info.require_tokenizer()
@@ -129,6 +135,7 @@ class LogitrtLM(ChatMethods, ScoringMethods, GenerationMethods):
             "model_dtype": self.llm.engine.dtype,
             "model_revision": self._revision or "main",
             "model_sha": self._commit,
+            **self._adapter_info,
             "logitrt_backend": self.llm.backend,
             "logitrt_version": __version__,
         }

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from lm_eval.api.instance import Instance
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from logitrt.api.inputs.images.join import make_joiner
 from logitrt.api.inputs.join import Joiner
 from logitrt.api.lm_eval.base import BaseLM, use_tqdm
 from logitrt.api.lm_eval.images import images_in
-from logitrt.api.scoring.options import ScoreOptions
 
 
 class ScoringMethods(BaseLM):
@@ -25,12 +25,16 @@ class ScoringMethods(BaseLM):
         assert self._images
         texts, continuations = _split_requests(requests)
         contexts = [self._images.prompt(text, request) for text, request in zip(texts, requests, strict=True)]
-        options = ScoreOptions(add_special_tokens=self.add_bos_token is not False)
+        joiner = make_joiner(self._model_info, self.add_bos_token is not False)
+        joins = joiner.join_all(contexts, continuations, "sequence {}".format)
+        joins = [join.after(self._missing_bos(join.context)) for join in joins]
+        for index, join in enumerate(joins):
+            self._check_fits(f"sequence {index}", len(join.context) + len(join.scored) - 1)
         results = []
-        for index, score in enumerate(self.llm.engine.score(continuations, contexts, options)):
-            self._check_fits(f"sequence {index}", len(score.context_token_ids) + score.num_tokens - 1)
+        scores = self.llm.engine.prepare_joins(joins, lora_request=self.lora_request).run()
+        for request, score in zip(requests, scores, strict=True):
             results.append((score.sum, score.is_greedy))
-            self.cache_hook.add_partial("loglikelihood", requests[index].args, results[-1])
+            self.cache_hook.add_partial("loglikelihood", request.args, results[-1])
         return results
 
     def _score_texts(self, requests: list[Instance], disable_tqdm: bool) -> list[tuple[float, bool]]:
@@ -72,7 +76,8 @@ class ScoringMethods(BaseLM):
 
         results = []
         for batch in self._batches(len(requests)):
-            scores = self.llm.engine.prepare_token_pairs(pairs[batch]).run(use_tqdm(disable_tqdm))
+            job = self.llm.engine.prepare_token_pairs(pairs[batch], lora_request=self.lora_request)
+            scores = job.run(use_tqdm(disable_tqdm))
             for (cache_key, _, _), score in zip(requests[batch], scores, strict=True):
                 results.append((score.sum, score.is_greedy))
                 if cache_key is not None:
