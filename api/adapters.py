@@ -132,7 +132,7 @@ def arguments_for_adapter(path: str | os.PathLike[str] | None) -> dict[str, Any]
         return {}
     config = read_json(locate_adapter(path) / "adapter_config.json")
     pattern = config.get("rank_pattern")
-    ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
+    ranks: list[Any] = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
     # Reading the adapter says what is wrong with a config that has no ranks.
     rank = max((rank for rank in ranks if validation.is_integer(rank)), default=DEFAULT_MAX_LORA_RANK)
     return {"enable_lora": True, "max_loras": 1, "max_lora_rank": max(rank, 1)}

@@ -65,4 +65,9 @@ class LoRARequest:
         return self.lora_ckpt_source
 
 
+def request_for(path: str | os.PathLike[str] | None) -> LoRARequest | None:
+    """For a caller that has only a path, or perhaps none."""
+    return None if path is None else LoRARequest(str(path), 1, path)
+
+
 LoRARequests: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None  # one for all the inputs, or one each

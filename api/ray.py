@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from logitrt.api.bulk.batches import check_model, score_block
+from logitrt.api.adapters import arguments_for_adapter
+from logitrt.api.bulk.batches import check_model, score_block, with_pinned_adapter
 from logitrt.api.bulk.results import count
 from logitrt.api.bulk.rows import Columns, unique_names
 from logitrt.api.bulk.settings import Settings
 from logitrt.api.bulk.writers.base import kept_names
 from logitrt.api.inputs import validation
 from logitrt.api.llm import LLM
+from logitrt.api.lora import request_for
 from logitrt.api.scoring.choose import METHODS, check_method
 from logitrt.utils.extras import needs_extra
 
@@ -43,6 +45,7 @@ class Scorer:
         temperature: float = 1.0,
         context_ids: bool = False,
         result_prefix: str = "",
+        lora: str | os.PathLike[str] | None = None,
         **llm_options: Any,
     ) -> None:
         check_method(method)
@@ -62,9 +65,11 @@ class Scorer:
             temperature=temperature,
             context_ids=context_ids,
             result_prefix=result_prefix,
+            lora=request_for(lora),
         )
-        self.llm = LLM(model, **llm_options)
+        self.llm = LLM(model, **llm_options | arguments_for_adapter(lora))
         check_model(self.llm.engine, self._settings, "top_logprobs")
+        self._settings = with_pinned_adapter(self.llm.engine, self._settings)
         self._has_warned = False
 
     def __call__(self, batch: Any) -> "pyarrow.Table":

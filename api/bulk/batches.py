@@ -3,7 +3,9 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
+from logitrt.api.adapters import PinnedLoRARequest
 from logitrt.api.bulk.results import ScoredRow, scores_of
 from logitrt.api.bulk.rows import MAX_BATCH_CHARACTERS, Columns, Row, take_batch
 from logitrt.api.bulk.settings import Settings
@@ -45,7 +47,12 @@ class _RunningBatch:
             stride=settings.stride,
         )
         self._job = engine.prepare_mixed(
-            self._queries, options, method=settings.method, end=settings.end, turns=settings.turns
+            self._queries,
+            options,
+            method=settings.method,
+            end=settings.end,
+            turns=settings.turns,
+            lora_request=settings.lora,
         )
         self._job.start()
 
@@ -73,6 +80,13 @@ def check_model(engine: EngineHandle, settings: Settings, top_logprobs_name: str
     engine.model_info.check_top_logprobs(top_logprobs_name, settings.top_logprobs)
     checked_windows(engine.model_info, settings.window, settings.stride)
     check_takes_images(engine.model_info.manifest.spec, settings.columns)
+
+
+def with_pinned_adapter(engine: EngineHandle, settings: Settings) -> Settings:
+    """A trainer may write to the adapter's folder while the run goes on."""
+    if settings.lora is None or isinstance(settings.lora, PinnedLoRARequest):
+        return settings
+    return replace(settings, lora=engine.pin_adapter(settings.lora.name, settings.lora.lora_path))
 
 
 def check_takes_images(spec: ModelSpec, columns: Columns) -> None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from logitrt.api.bulk.batches import score_in_batches
+from logitrt.api.bulk.batches import score_in_batches, with_pinned_adapter
 from logitrt.api.bulk.progress.bar import rows_bar
 from logitrt.api.bulk.progress.conditions import (
     CHAT_TEMPLATE,
@@ -123,6 +123,7 @@ def _score_to_stdout(files: Files, settings: Settings, open_engine: OpenEngine) 
             reader.log_warnings()
 
         engine = open_engine()
+        settings = with_pinned_adapter(engine, settings)
         _check_page(files)  # loading may have taken minutes
         streams = {ROWS: sys.stdout.buffer}
         if files.html:
@@ -157,6 +158,7 @@ def _score_to_file(
             stack.enter_context(owning(path))
 
         engine = open_engine()
+        settings = with_pinned_adapter(engine, settings)
         identity = run_identity(
             input_hash=snapshot.hexdigest,
             model_fingerprint=engine.model_info.fingerprint,

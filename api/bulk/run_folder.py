@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from logitrt.api.bulk.batches import with_pinned_adapter
 from logitrt.api.bulk.progress.ownership import owning
 from logitrt.api.bulk.readers.base import Reader
 from logitrt.api.bulk.readers.detect import FORMAT_OF_SUFFIX, check_quoting, open_reader
@@ -73,6 +74,8 @@ def score_folder(folders: Files, settings: Settings, open_engine: OpenEngine) ->
     plan = plan_folder(folders, settings)
     counts = Counts()
     with plan.owning_output():
+        if settings.lora:
+            settings = with_pinned_adapter(open_engine(), settings)
         for each in plan.inputs:
             each.output.parent.mkdir(parents=True, exist_ok=True)
             counts += score_file(each.files, settings, open_engine, each.snapshot)

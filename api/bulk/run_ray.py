@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from logitrt.api.adapters import PinnedLoRARequest, locate_adapter
 from logitrt.api.bulk import cluster
 from logitrt.api.bulk.batches import check_takes_images
 from logitrt.api.bulk.progress.bar import rows_bar
@@ -31,6 +32,7 @@ from logitrt.api.bulk.writers.select import warn_of_two_contexts
 from logitrt.api.engine.loading import read_model
 from logitrt.api.inputs.model_info import model_fingerprint
 from logitrt.api.inputs.tokenizer import Tokenizer
+from logitrt.build.adapters.load import read_adapter
 from logitrt.build.engine.manifest import Manifest
 from logitrt.build.options import check_backend_and_dtype
 from logitrt.utils.files import digest
@@ -46,6 +48,9 @@ def score_on_ray(
         # The model is read here too, so that a bad one or another one is refused before the cluster starts.
         manifest, tokenizer = read_model(model, revision=llm_options["revision"], tokenizer=llm_options["tokenizer"])
         check_takes_images(manifest.spec, settings.columns)
+        if lora := settings.lora:  # the workers get its weights, and need not see its folder
+            adapter = read_adapter(manifest, locate_adapter(lora.lora_path), max_rank=llm_options["max_lora_rank"])
+            settings = replace(settings, lora=PinnedLoRARequest(lora.name, lora.adapter_id, lora.path, adapter=adapter))
         store = _open_store(plan, folders, settings, manifest, tokenizer, llm_options)
         if store.note.released_columns:
             settings = released_settings(settings, plan.input_names)

@@ -10,6 +10,7 @@ import numpy as np
 
 from logitrt.api.bulk.rows import Columns
 from logitrt.api.inputs import validation
+from logitrt.api.lora import LoRARequest
 from logitrt.api.scoring.chat import TURNS
 from logitrt.api.scoring.choose import checked_end
 
@@ -61,6 +62,7 @@ class Settings:
     context_ids: bool = False
     result_prefix: str = ""
     released_columns: bool = False  # a run that release 53eb903 began gains no column halfway
+    lora: LoRARequest | None = None  # a run pins it before its first row, so that every row has the same adapter
 
     def __post_init__(self) -> None:
         """Refuses what is wrong with any model."""

@@ -89,6 +89,9 @@ served_engine_flags = _together(
     ),
     option("--seed", type=int, metavar="N", help="Seeds the requests that have no seed, each differently."),
 )
+lora_flag = click.option(
+    "--lora", metavar="PATH", help="Run MODEL with this PEFT LoRA adapter: a folder or a hub name."
+)
 
 
 def open_llm(model: str, engine_options: dict[str, Any]) -> LLM:

@@ -6,8 +6,10 @@ from typing import Any
 import click
 from tabulate import tabulate
 
-from logitrt.api.cli.common import engine_flags, open_llm, plain_errors
+from logitrt.api.adapters import arguments_for_adapter
+from logitrt.api.cli.common import engine_flags, lora_flag, open_llm, plain_errors
 from logitrt.api.logprobs import Position
+from logitrt.api.lora import request_for
 from logitrt.api.outputs import CompletionOutput, RequestOutput
 from logitrt.api.params import SamplingParams
 
@@ -24,6 +26,7 @@ from logitrt.api.params import SamplingParams
 @click.option("--stop", multiple=True, metavar="TEXT", help="Stop at this text. May be repeated.")
 @click.option("--chat", is_flag=True, help="Send each prompt as a user message, through the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each prompt.")
+@lora_flag
 @engine_flags
 @plain_errors
 def generate(
@@ -38,6 +41,7 @@ def generate(
     stop: tuple[str, ...],
     chat: bool,
     as_json: bool,
+    lora: str | None,
     **engine_options: Any,
 ) -> None:
     """Continue each PROMPT with MODEL: a hub name, a checkpoint folder or an engine folder."""
@@ -50,11 +54,13 @@ def generate(
         seed=seed,
         stop=list(stop),
     )
-    with open_llm(model, engine_options) as llm:
+    lora_request = request_for(lora)
+    with open_llm(model, engine_options | arguments_for_adapter(lora)) as llm:
         if chat:
-            results = llm.chat([[{"role": "user", "content": prompt}] for prompt in prompts], params)
+            conversations = [[{"role": "user", "content": prompt}] for prompt in prompts]
+            results = llm.chat(conversations, params, lora_request=lora_request)
         else:
-            results = llm.generate(list(prompts), params)
+            results = llm.generate(list(prompts), params, lora_request=lora_request)
 
     for index, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
         if as_json:

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from logitrt.api.adapters import arguments_for_adapter
 from logitrt.api.bulk.batches import check_model
 from logitrt.api.bulk.readers.detect import INPUT_FORMATS
 from logitrt.api.bulk.rows import Columns
@@ -17,9 +18,10 @@ from logitrt.api.bulk.run_folder import score_folder
 from logitrt.api.bulk.settings import QUOTINGS, Files, Settings
 from logitrt.api.bulk.summary import Counts, write_summary
 from logitrt.api.bulk.writers.select import OUTPUT_FORMATS
-from logitrt.api.cli.common import POSITIVE, engine_flags, open_llm, plain_errors
+from logitrt.api.cli.common import POSITIVE, engine_flags, lora_flag, open_llm, plain_errors
 from logitrt.api.engine.handle import EngineHandle
 from logitrt.api.engine.loading import llm_arguments
+from logitrt.api.lora import request_for
 from logitrt.api.scoring.chat import TURNS
 from logitrt.api.scoring.choose import METHODS
 from logitrt.utils.extras import needs_extra
@@ -63,6 +65,7 @@ BAD_ROWS_STATUS = 3
 @click.option("--overwrite", is_flag=True, help="Start again, instead of resuming or refusing.")
 @click.option("--ray", is_flag=True, help="Score a folder on a Ray cluster, or on a new local one.")
 @click.option("--workers", type=POSITIVE, metavar="N", help="With --ray. Default: one for each GPU, else each machine.")
+@lora_flag
 @engine_flags
 @plain_errors
 def score(
@@ -97,6 +100,7 @@ def score(
     overwrite: bool,
     ray: bool,
     workers: int | None,
+    lora: str | None,
     **engine_options: Any,
 ) -> None:
     """Score each row of INPUT (JSONL, CSV, TSV, Parquet, plain lines or a document; - is standard input) with MODEL.
@@ -148,7 +152,9 @@ def score(
         temperature=temperature,
         context_ids=context_ids,
         result_prefix=result_prefix,
+        lora=request_for(lora),
     )
+    engine_options |= arguments_for_adapter(lora)
     if ray:
         with needs_extra("--ray", "ray"):
             from logitrt.api.bulk.run_ray import score_on_ray

@@ -24,7 +24,7 @@ class GenerationMethods:
     _engine: EngineHandle
 
     @overload
-    def generate(  # type: ignore[overload-overlap]  # to a type checker, a string is also a sequence of strings
+    def generate(
         self,
         inputs: str | Sequence[int] | Array1D | Mapping[str, Any],
         sampling_params: Params = None,

@@ -24,7 +24,7 @@ class ScoringMethods:
     _engine: EngineHandle
 
     @overload
-    def score(  # type: ignore[overload-overlap]
+    def score(  # type: ignore[overload-overlap]  # to a type checker, a string is also a sequence of strings
         self,
         sequences: str | Sequence[int] | Array1D | Mapping[str, Any],
         *,

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from logitrt.api.adapters import PinnedLoRARequest
 from logitrt.api.bulk.progress.conditions import Conditions, PoolUse
 from logitrt.api.bulk.progress.ownership import check_free
 from logitrt.api.bulk.settings import Settings
@@ -22,10 +23,14 @@ def run_identity(
     *, input_hash: str, model_fingerprint: str, settings: Settings, file_flags: Sequence[str | None]
 ) -> dict[str, str]:
     """What must be the same for a run to resume. The keys and the values are stored, and errors quote the keys."""
-    flags = asdict(settings)
+    flags = asdict(replace(settings, lora=None))
     del flags["deterministic"], flags["kv_cache_tokens"]  # these are among the conditions
     del flags["released_columns"]  # the note has a key for it
+    del flags["lora"]
     later: dict[str, object] = {}
+    if settings.lora:
+        assert isinstance(settings.lora, PinnedLoRARequest)
+        later["--lora (or other weights in it)"] = settings.lora.adapter.digest
     if more_texts := flags["columns"].pop("more_texts"):
         later["--text-column"] = more_texts
     if (messages := flags["columns"].pop("messages")) is not None:

@@ -54,8 +54,8 @@ def test_vllms_names_reach_the_engine(open_lm, tiny):
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"peft": "adapter"},
-        {"lora_local_path": "adapter"},
+        {"peft": "./nowhere"},
+        {"lora_local_path": "./nowhere"},
         {"delta": "weights"},
         {"backend": "seq2seq"},
         {"tensor_parallel_size": 2},

@@ -122,3 +122,19 @@ def test_refusals(open_lm, smolvlm, tiny):
             open_lm(smolvlm.folder, **arguments)
     with pytest.raises(ValueError, match="for a model that takes images"):
         open_lm(tiny(), max_images=1)
+
+
+def test_a_forced_bos_comes_before_the_images(open_lm, smolvlm):
+    lm = open_lm(smolvlm.folder, add_bos_token=True)
+    context = smolvlm.ids("<image>The", [A])
+    assert context[0] != lm.tokenizer.bos_token_id
+    ids = [lm.tokenizer.bos_token_id, *smolvlm.ids("<image>The river", [A])]
+    expected = smolvlm.rows(ids, [A])[range(len(context), len(ids) - 1), ids[len(context) + 1 :]].sum()
+    request = scoring("<image>The", " river", [A])
+    assert lm.loglikelihood([request])[0][0] == pytest.approx(expected, abs=1e-3)
+
+    lm.max_length = len(ids) - 2
+    before = lm.llm.stats()["prompt_tokens"]
+    with pytest.raises(ValueError, match=f"needs {len(ids) - 1} tokens"):
+        lm.loglikelihood([request])
+    assert lm.llm.stats()["prompt_tokens"] == before

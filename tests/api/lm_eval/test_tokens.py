@@ -5,7 +5,7 @@ import pytest
 from lm_eval.api.model import CachingLM
 from tokenizers.processors import TemplateProcessing
 
-from logitrt.api.lm_eval import LogitrtLM, base, scoring
+from logitrt.api.lm_eval import LogitrtLM, base, generating, scoring
 from support.checkpoints import TEXT, sentencepiece_tokenizer
 from support.lm_eval_requests import generate, open_hf, requests
 from support.reference import TOLERANCE, reference
@@ -153,7 +153,8 @@ def test_an_interrupted_run_keeps_its_results_in_the_cache(open_lm, tiny, tmp_pa
     cached = CachingLM(model, str(tmp_path / "cache.db"))
     monkeypatch.setattr(base, "_CACHED_BATCH_SIZE", 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(scoring, "use_tqdm", interrupt)
+        for module in (scoring, generating):
+            patch.setattr(module, "use_tqdm", interrupt)
         getattr(cached, method)(work)
     assert len(cached.dbdict) == 2
     resumed = getattr(cached, method)(work)
