@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from logitrt.api.engine.handle import EngineHandle
 from logitrt.api.engine.loading import engine_options, open_engine
 from logitrt.api.engine.other_arguments import check_other_arguments
+from logitrt.api.engine.trainer_methods import TrainerMethods
 from logitrt.api.methods.generation import GenerationMethods
 from logitrt.api.methods.scoring import ScoringMethods
 from logitrt.api.params import KvCacheConfig
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 
-class LLM(GenerationMethods, ScoringMethods):
+class LLM(GenerationMethods, ScoringMethods, TrainerMethods):
     """A model that is loaded and running. Use it in a `with` block, or call `shutdown`, to free the device.
 
     It is safe to call from several threads, whose requests share batches and the cache. It cannot be pickled, or used

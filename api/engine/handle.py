@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from logitrt.api.adapters import AdapterCache
+from logitrt.api.engine.control import EngineControl
 from logitrt.api.engine.dispatcher import Dispatcher
 from logitrt.api.engine.generation_job import GenerationJob
 from logitrt.api.engine.scoring_job import Result, ScoringJob
@@ -64,6 +65,7 @@ class EngineHandle:
         self.limits = dispatcher.client.limits
         self.model_info = ModelInfo(folder.manifest, tokenizer, self.limits, folder.image_processor_config())
         self.load = dispatcher.load
+        self.control = EngineControl(dispatcher)
         self._pid = os.getpid()
         self._dispatcher = dispatcher
         self._input_processor = InputProcessor(self.model_info, dispatcher.new_request_id, dispatcher.cancel, seed)
