@@ -21,7 +21,7 @@ CORE = [
     "scoring",
     "engine",
 ]
-CALLERS = ["methods", "llm", "compare", "lm_eval", "bulk", "ray", "server", "cli"]
+CALLERS = ["methods", "llm", "vllm", "compare", "lm_eval", "bulk", "ray", "server", "cli"]
 
 BEHIND_THE_HANDLE = (
     "logitrt.api.engine.dispatcher",

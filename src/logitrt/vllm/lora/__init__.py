@@ -1,0 +1,1 @@
+"""The place of `vllm.lora`."""
