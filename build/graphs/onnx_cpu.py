@@ -1,16 +1,19 @@
 """The graphs that ONNX Runtime runs for the dense stages, in fp32."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Container, Mapping
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from logitrt.build.graphs.onnx import ROWS, OnnxLowering
-from logitrt.build.graphs.tape import FLOAT, INT64, as_output
+from logitrt.build.graphs.onnx_lora import OuterGraph, add_term, term_inputs
+from logitrt.build.graphs.tape import FLOAT, INT64, GraphTape, as_output
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.model.stages import Stage, define, stored_name
 from logitrt.build.weights.safetensors_io import StoredTensor
+from logitrt.plugins.lora.cpu import ranks_per_term, term_name
 from logitrt.utils.arrays import Array
 
 _ACCURACY_FP32 = 1  # an `accuracy_level` of MatMulNBits
@@ -41,6 +44,18 @@ class CpuLowering(OnnxLowering[ModelSpec]):
         self._weights = weights
         self._deterministic = deterministic
         self._constants: dict[object, ir.Value] = {}
+        self._outer: OuterGraph | None = None
+        self._max_lora_rank = 0
+        self._adaptable: Container[str] = ()
+
+    def become_branch(self, outer: OuterGraph, max_lora_rank: int) -> None:
+        """With a rank of 0, it is the branch that has no adapters."""
+        self._outer = outer
+        self._max_lora_rank = max_lora_rank
+        self._adaptable = adaptable_linears(self.spec) if max_lora_rank else ()
+
+    def add_input(self, name: str, dtype: ir.DataType, shape: tuple[int | str, ...]) -> ir.Value:
+        return self._outer.input(name, dtype, shape) if self._outer else super().add_input(name, dtype, shape)
 
     def constant(self, value: object, dtype: type = np.float32) -> ir.Value:
         """Each is made once: with many experts, repeats would be most of the graph, and slow its loading."""
@@ -69,10 +84,27 @@ class CpuLowering(OnnxLowering[ModelSpec]):
             name=tensor.name,
         )
         is_vector = len(tensor.shape) == 1
-        value = self.initializer(ir.tensor(tensor.map().copy(), name=tensor.name) if is_vector else external)
-        return value if dtype == FLOAT or dtype.is_integer() else self.emit("Cast", value, to=FLOAT)
+
+        def add_to(tape: GraphTape) -> ir.Value:
+            value = tape.initializer(ir.tensor(tensor.map().copy(), name=tensor.name) if is_vector else external)
+            return value if dtype == FLOAT or dtype.is_integer() else tape.emit("Cast", value, to=FLOAT)
+
+        # ONNX Runtime fuses a norm only if its vectors are in the same graph.
+        return self._outer.matrix(tensor.name, add_to) if self._outer and not is_vector else add_to(self)
 
     def gemm(self, x: ir.Value, module: str, expert: int | None = None) -> ir.Value:
+        """The adapters come before any bias, so that both branches fuse the bias with what follows in the same way."""
+        y = self._base_gemm(x, module, expert)
+        linear = stored_name(module, self.stage_index, self.spec)
+        if not self._outer or linear not in self._adaptable:
+            return y
+        outputs, inputs = self.spec.matrix_shape(module)
+        for first_rank in range(0, self._max_lora_rank, ranks_per_term(self._max_lora_rank, self._deterministic)):
+            term = term_inputs(self._outer, term_name(linear, first_rank), inputs, outputs)
+            y = add_term(self, x, y, term, self._deterministic)
+        return y
+
+    def _base_gemm(self, x: ir.Value, module: str, expert: int | None) -> ir.Value:
         if not self.spec.is_four_bit(module):
             return self.emit("Gemm", x, self.weight(f"{module}.weight", expert), transB=1)
         if self.spec.four_bit_reordered:
@@ -164,9 +196,45 @@ class CpuLowering(OnnxLowering[ModelSpec]):
         return self.emit("Sum", *parts)
 
 
-def cpu_stage_graph(
-    stage: Stage, index: int, spec: ModelSpec, weights: Mapping[str, StoredTensor], deterministic: bool
+def adaptable_linears(spec: ModelSpec) -> dict[str, int]:
+    """The linears that a request's adapter may change, each with its number of outputs."""
+    return {
+        f"layers.{index}.{module}": spec.matrix_shape(module)[0]
+        for index, layer in enumerate(spec.layers)
+        for module in ("qkv", "out", *(() if layer.mlp.num_experts else (layer.mlp.up, layer.mlp.down)))
+    }
+
+
+Lowering = TypeVar("Lowering", bound=CpuLowering)
+
+
+def cpu_graph(
+    new_lowering: Callable[[], Lowering], record: Callable[[Lowering], dict[str, ir.Value]], max_lora_rank: int
 ) -> bytes:
-    lowering = CpuLowering(spec, index, weights, deterministic)
-    outputs = [as_output(value, name) for name, value in define(stage, spec, lowering).items()]
-    return lowering.serialize(lowering.inputs, outputs)
+    """`record` calls the graph's operations, and returns its outputs by name. A rank of 0 means no adapters."""
+    if not max_lora_rank:
+        lowering = new_lowering()
+        outputs = [as_output(value, name) for name, value in record(lowering).items()]
+        return lowering.serialize(lowering.inputs, outputs)
+    outer = OuterGraph()
+    branches = []
+    for prefix, rank in (("adapted.", max_lora_rank), ("plain.", 0)):
+        lowering = new_lowering()
+        lowering.become_branch(outer, rank)
+        values = record(lowering)
+        outputs = [as_output(value, prefix + name) for name, value in values.items()]
+        branches.append(lowering.to_graph([], outputs, prefix))
+    adapted, plain = branches
+    return outer.serialize_branches(adapted, plain, list(values))
+
+
+def cpu_stage_graph(
+    stage: Stage,
+    index: int,
+    spec: ModelSpec,
+    weights: Mapping[str, StoredTensor],
+    deterministic: bool,
+    max_lora_rank: int = 0,
+) -> bytes:
+    new_lowering = partial(CpuLowering, spec, index, weights, deterministic)
+    return cpu_graph(new_lowering, partial(define, stage, spec), max_lora_rank)

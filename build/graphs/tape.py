@@ -30,16 +30,19 @@ class GraphTape(ir.tape.Tape):
         return self.emit("Reshape", x, self.int64s(*shape))
 
     def serialize(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> bytes:
-        # A stored plan is found by a hash of these bytes, so the names must not depend on onnx_ir's own scheme.
+        graph = self.to_graph(inputs, outputs)
+        graph.opset_imports[""] = _OPSET
+        graph.opset_imports.update({node.domain: 1 for node in graph.all_nodes() if node.domain})
+        return ir.to_proto(ir.Model(graph, ir_version=_IR_VERSION)).SerializeToString()
+
+    def to_graph(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], prefix: str = "") -> ir.Graph:
+        """A branch needs a `prefix`, to keep its names apart from those of the graph around it."""
+        # A stored plan is found by a hash of its graph, so the names must not depend on onnx_ir's own scheme.
         for node_index, node in enumerate(self.nodes):
-            node.name = f"{node.op_type}_{node_index}"
+            node.name = f"{prefix}{node.op_type}_{node_index}"
             for output_index, output in enumerate(node.outputs):
                 output.name = output.name or f"{node.name}.{output_index}"
-        opsets = {"": _OPSET} | {domain: 1 for domain, _ in self.used_opsets if domain}
-        graph = ir.Graph(
-            inputs, outputs, nodes=self.nodes, initializers=self.initializers, opset_imports=opsets, name="logitrt"
-        )
-        return ir.to_proto(ir.Model(graph, ir_version=_IR_VERSION)).SerializeToString()
+        return ir.Graph(inputs, outputs, nodes=self.nodes, initializers=self.initializers, name=f"{prefix}logitrt")
 
 
 def as_output(

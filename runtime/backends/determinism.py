@@ -3,42 +3,125 @@
 Our kernels are built to keep that. cuBLASLt and ONNX Runtime are only observed to, so each machine is asked.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from logitrt.build.model.spec import ModelSpec
 from logitrt.plugins.batch import NO_WRITE, Batch, plain_lookups
 from logitrt.plugins.logprobs.records import START_WORDS, LogprobSpec, lm_head_row
-from logitrt.runtime.backends.base import Executor, LmHeadBatch
+from logitrt.plugins.lora.adapter import NO_ADAPTER, Adapter, LoraPart, StepAdapters
+from logitrt.runtime.backends.base import Executor, Limits, LmHeadBatch
 from logitrt.utils.arrays import Array, ramps
 
 _PROBE_TOKENS = 150  # past the first key tile and the first split
+_ADAPTER_PROBE_TOKENS = 24  # adapters change nothing in attention
+_PROBE_RANK = 5
 _MOST_HEAD_ROWS = 300
 
 
-def _run(executor: Executor, ids: Array, starts: list[int], counts: list[int]) -> tuple[Array, Array]:
-    """One step over runs of one sequence; the first writes K/V. Returns some positions and their records."""
-    positions = np.repeat(starts, counts) + ramps(np.array(counts))
+def _run(
+    executor: Executor, ids: Array, starts: list[int], counts: list[int], adapters: StepAdapters | None = None
+) -> tuple[Array, Array]:
+    """One step over runs of one sequence; the first writes K/V. Returns some of the step's rows and their records."""
+    positions = _positions(starts, counts)
     slots = np.where(np.arange(len(positions)) < counts[0], positions, NO_WRITE)
     tokens = np.stack([ids[positions], np.zeros_like(positions), positions, slots], axis=1, dtype=np.int32)
     edits = np.repeat(np.arange(len(ids), dtype=np.int32)[:, None], 2, axis=1)
     sources = np.linspace(0, len(positions) - 1, min(len(positions), _MOST_HEAD_ROWS)).astype(int)
     rows = lm_head_row(LogprobSpec()).repeat(len(sources))
     rows["logits_index"], rows["target"] = sources, ids[0]
-    batch = Batch(tokens, np.array(counts), edits, plain_lookups(np.zeros(len(counts))))
+    batch = Batch(tokens, np.array(counts), edits, plain_lookups(np.zeros(len(counts))), adapters=adapters)
     executor.forward(batch)
     records = executor.sample(LmHeadBatch(rows))()
-    return positions[sources], records.reshape(-1, START_WORDS)
+    return sources, records.reshape(-1, START_WORDS)
+
+
+def _positions(starts: list[int], counts: list[int]) -> Array:
+    return np.repeat(starts, counts) + ramps(np.array(counts))
+
+
+def _probe_ids(limits: Limits, length: int, vocab_size: int) -> Array:
+    return np.random.default_rng(0).integers(vocab_size, size=min(length, limits.max_seq_len, limits.kv_tokens))
+
+
+def _run_alone(executor: Executor, ids: Array, adapters: StepAdapters | None = None) -> Array:
+    """The record at each position."""
+    most = executor.limits.max_num_tokens
+    steps = [_run(executor, ids, [at], [min(most, len(ids) - at)], adapters) for at in range(0, len(ids), most)]
+    return np.concatenate([records for _, records in steps])
+
+
+def _run_counts(num_tokens: int, longest: int) -> list[int]:
+    return [min(longest, num_tokens - at) for at in range(0, num_tokens, longest)]
+
+
+def _cannot_be_kept(backend: str, where: str) -> ValueError:
+    return ValueError(
+        f"deterministic=True cannot be kept by the {backend} back end on this machine: "
+        f"a token's logprob changed in {where}"
+    )
 
 
 def check_determinism(executor: Executor, vocab_size: int, backend: str) -> None:
-    limits = executor.limits
-    length = min(_PROBE_TOKENS, limits.max_seq_len, limits.kv_tokens)
-    ids, most = np.random.default_rng(0).integers(vocab_size, size=length), limits.max_num_tokens
-    expected = np.concatenate([_run(executor, ids, [at], [min(most, length - at)])[1] for at in range(0, length, most)])
+    ids = _probe_ids(executor.limits, _PROBE_TOKENS, vocab_size)
+    expected = _run_alone(executor, ids)
     for size in executor.step_sizes:
-        counts = [min(length, size - at) for at in range(0, size, length)]
-        positions, records = _run(executor, ids, [length - count for count in counts], counts)
-        if (records != expected[positions]).any():
-            raise ValueError(
-                f"deterministic=True cannot be kept by the {backend} back end on this machine: "
-                f"a token's logprob changed in a step of {size} tokens"
-            )
+        counts = _run_counts(size, len(ids))
+        starts = [len(ids) - count for count in counts]
+        rows, records = _run(executor, ids, starts, counts)
+        if (records != expected[_positions(starts, counts)[rows]]).any():
+            raise _cannot_be_kept(backend, f"a step of {size} tokens")
+
+
+def check_adapter_determinism(executor: Executor, spec: ModelSpec, backend: str) -> None:
+    """A sequence with no adapter, and then one with an adapter, must not notice the adapters beside it.
+
+    It leaves adapters of its own in the first slots.
+    """
+    limits = executor.limits
+    if not limits.max_loras:
+        return
+    ids = _probe_ids(limits, _ADAPTER_PROBE_TOKENS, spec.vocab_size)
+    ranks = [min(_PROBE_RANK, limits.max_lora_rank), min(limits.max_lora_rank, spec.hidden_size)]
+    loads = list(enumerate(_probe_adapter(spec, rank) for rank in ranks[: limits.max_loras]))
+    last_slot = len(loads) - 1
+    neighbour = last_slot if last_slot else NO_ADAPTER
+
+    def in_slots(slots: Sequence[int]) -> StepAdapters | None:
+        if max(slots) == NO_ADAPTER:
+            return None
+        adapters = StepAdapters(np.array(slots, np.int32), loads.copy())
+        loads.clear()
+        return adapters
+
+    for own, other, sizes in (
+        (NO_ADAPTER, last_slot, executor.step_sizes[1::2]),
+        (0, neighbour, executor.step_sizes[::2]),
+    ):
+        expected = _run_alone(executor, ids, in_slots([own]))
+        for size in sizes:
+            num_others = size // 3
+            own_counts = _run_counts(size - num_others, len(ids))
+            other_counts = _run_counts(num_others, len(ids))
+            counts = own_counts + other_counts
+            starts = [len(ids) - count for count in counts]
+            adapters = in_slots([own] * len(own_counts) + [other] * len(other_counts))
+            rows, records = _run(executor, ids, starts, counts, adapters)
+            is_own = rows < sum(own_counts)
+            if (records[is_own] != expected[_positions(starts, counts)[rows[is_own]]]).any():
+                raise _cannot_be_kept(backend, f"a step of {size} tokens with adapters; leave enable_lora out")
+
+
+def _probe_adapter(spec: ModelSpec, rank: int) -> Adapter:
+    """Random, on the first and the last layer."""
+    rng = np.random.default_rng(rank)
+    linears = {}
+    for layer in (0, spec.num_layers - 1):
+        mlp = spec.layer(layer).mlp
+        for module in ("qkv", "out", *(() if mlp.num_experts else (mlp.up, mlp.down))):
+            outputs, inputs = spec.matrix_shape(module)
+            a = rng.standard_normal((rank, inputs), np.float32) * inputs**-0.5
+            b = rng.standard_normal((outputs, rank), np.float32) * 0.1 * rank**-0.5
+            linears[f"layers.{layer}.{module}"] = [LoraPart(0, a, b)]
+    return Adapter(f"probe of rank {rank}", linears)

@@ -12,6 +12,7 @@ import onnxruntime
 from logitrt.build.engine.folder import EngineFolder
 from logitrt.build.engine.manifest import Manifest
 from logitrt.build.graphs.onnx_attention import attend_tiles_graph
+from logitrt.build.graphs.onnx_cpu import adaptable_linears
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.weights.safetensors_io import StoredTensor, read_tensors
 from logitrt.build.weights.update import Update, is_partial, write_updated
@@ -21,6 +22,7 @@ from logitrt.plugins.batch import ID, POSITION, REQ_INDEX, Batch
 from logitrt.plugins.lm_head import compute_records
 from logitrt.plugins.logprobs.cpu import shape_logits
 from logitrt.plugins.logprobs.records import record_bounds
+from logitrt.plugins.lora.cpu import AdaptedRows, AdapterBank, ranks_per_term
 from logitrt.runtime.backends.base import Limits, LmHeadBatch, Pace
 from logitrt.runtime.backends.cpu.network import Network
 from logitrt.runtime.backends.cpu.sessions import open_one_thread_session, open_sessions, shrinking_run_options
@@ -111,6 +113,9 @@ class OnnxRuntimeExecutor:
             [attend_tiles_graph(spec.attention_cap)], engine.weights["embedding.weight"].path, four_bit=False
         )
         self._block_threads = None if options.deterministic else _block_threads(engine, self._threads)
+        self._adapters = AdapterBank(
+            adaptable_linears(spec), ranks_per_term(options.max_lora_rank, options.deterministic)
+        )
         self.wake_up()
 
     @property
@@ -154,6 +159,7 @@ class OnnxRuntimeExecutor:
     def sleep(self, level: int) -> None:
         """The host is the device, so level 1 leaves the weights where they are."""
         self._pools: list[Array] = []
+        self._adapters.clear()
         self._table = self._last_tokens = self._histories = np.empty(0, np.int32)
         vars(self).pop("_hidden_states", None)  # a step that failed leaves it
         if self.image_features:
@@ -176,12 +182,13 @@ class OnnxRuntimeExecutor:
 
     def forward(self, batch: Batch) -> None:
         self._table[batch.table_edits[:, 0]] = batch.table_edits[:, 1]
+        adapted = self._adapters.start_step(batch.adapters, batch.counts) if batch.adapters else None
         features = self._features_of(batch) if batch.images else None
         inputs = self._embed(batch, features)
         step_graph = self.network.step_graph
-        hidden = step_graph.run(batch, inputs, self._table, self._pools) if step_graph else None
+        hidden = step_graph.run(batch, inputs, self._table, self._pools, adapted) if step_graph else None
         if hidden is None:
-            self._hidden_states = self.run_in_stages(batch, inputs, features)
+            self._hidden_states = self.run_in_stages(batch, inputs, features, adapted)
         else:
             self._hidden_states = lambda indices: hidden[indices]
 
@@ -210,7 +217,9 @@ class OnnxRuntimeExecutor:
             inputs["residual"] += self.network.position_embedding[batch.tokens[:, POSITION]].astype(np.float32)
         return inputs
 
-    def run_in_stages(self, batch: Batch, inputs: dict[str, Array], features: StepFeatures | None) -> HiddenStates:
+    def run_in_stages(
+        self, batch: Batch, inputs: dict[str, Array], features: StepFeatures | None, adapted: AdaptedRows | None
+    ) -> HiddenStates:
         """Runs all but the last stage. That one feeds only the lm_head, so it runs later, on the rows that need it."""
         network = self.network
         attend_tiles = partial(_run_attention, self._attention_session)
@@ -219,25 +228,29 @@ class OnnxRuntimeExecutor:
             for shape in self._distinct_shapes
         }
         for layer, shape in enumerate(self._layer_shapes):
-            qkv, *next_residual = network.stages[layer].run(None, inputs)
+            qkv, *next_residual = network.stages[layer].run(inputs, adapted)
             residual = next_residual[0] if next_residual else inputs["residual"]  # the first stage may not change it
             if features and layer in network.deepstack_stages:
-                self._add_deepstack(features, layer, residual, qkv)
+                self._add_deepstack(features, layer, residual, qkv, adapted)
             scale = self._spec.layer(layer).attention_scale
             attended = attention[shape](qkv, self._pools[layer], scale, network.qk_norms[layer])
             inputs = {"residual": residual, "attended": attended}
 
         def run_last_stage(indices: Array) -> Array:
-            (hidden,) = network.stages[-1].run(None, {name: array[indices] for name, array in inputs.items()})
+            rows = {name: array[indices] for name, array in inputs.items()}
+            (hidden,) = network.stages[-1].run(rows, adapted and adapted.select(indices))
             return hidden
 
         return run_last_stage
 
-    def _add_deepstack(self, features: StepFeatures, layer: int, residual: Array, qkv: Array) -> None:
+    def _add_deepstack(
+        self, features: StepFeatures, layer: int, residual: Array, qkv: Array, adapted: AdaptedRows | None
+    ) -> None:
         """Adds to the image tokens' input of `layer`. Their `qkv` came from the old input, so it is made again."""
         tokens = features.token_indices
         residual[tokens] += features.vectors[:, layer]
-        (qkv[tokens],) = self.network.deepstack_stages[layer].run(None, {"residual": residual[tokens]})
+        stage = self.network.deepstack_stages[layer]
+        (qkv[tokens],) = stage.run({"residual": residual[tokens]}, adapted and adapted.select(tokens))
 
     def sample(self, rows: LmHeadBatch) -> Callable[[], Array]:
         hidden_states = self._hidden_states

@@ -11,7 +11,7 @@ from logitrt.build.model.stages import Stage, body_stages
 from logitrt.build.weights.safetensors_io import StoredTensor
 from logitrt.runtime.backends.cpu import step_graph
 from logitrt.runtime.backends.cpu.embedding import FileEmbedding
-from logitrt.runtime.backends.cpu.sessions import open_sessions
+from logitrt.runtime.backends.cpu.sessions import AdaptableSession, open_sessions
 from logitrt.runtime.backends.cpu.tower import CpuTower
 from logitrt.runtime.config import EngineOptions
 
@@ -24,18 +24,22 @@ class Network:
     ) -> None:
         """On success, it takes over what `files` holds."""
         self.weights = weights
-        stages = [*enumerate([*body_stages(spec), Stage.LM_HEAD])]
+        stages = list(enumerate(body_stages(spec)))
         deepstack_stages = [(layer, Stage.FIRST) for layer in range(1, spec.num_deepstack_layers + 1)]
         graphs = [
-            cpu_stage_graph(stage, index, spec, weights, options.deterministic)
+            cpu_stage_graph(stage, index, spec, weights, options.deterministic, options.max_lora_rank)
             for index, stage in stages + deepstack_stages
         ]
+        graphs.append(cpu_stage_graph(Stage.LM_HEAD, len(stages), spec, weights, options.deterministic))
         # The step graph rounds differently from the stages, so results would depend on the size of the step.
         has_step_graph = not options.deterministic and step_graph.is_worthwhile(spec) and step_graph.is_supported(spec)
-        self.step_graph = step_graph.StepGraph(spec, weights) if has_step_graph else None
-        sessions = open_sessions(graphs, weights["embedding.weight"].path, four_bit=bool(spec.four_bit_group))
-        *self.stages, self.lm_head = sessions[: len(stages)]
-        self.deepstack_stages = dict(enumerate(sessions[len(stages) :], 1))  # by the layer that each starts
+        self.step_graph = step_graph.StepGraph(spec, weights, options.max_lora_rank) if has_step_graph else None
+        *sessions, self.lm_head = open_sessions(
+            graphs, weights["embedding.weight"].path, four_bit=bool(spec.four_bit_group)
+        )
+        self.stages = [AdaptableSession(session) for session in sessions[: len(stages)]]
+        # By the layer that each starts.
+        self.deepstack_stages = dict(enumerate(map(AdaptableSession, sessions[len(stages) :]), 1))
         self.embedding = files.enter_context(closing(FileEmbedding(weights["embedding.weight"])))
         self.position_embedding = weights["positions.weight"].map().copy() if spec.learned_positions else None
         self.qk_norms = [

@@ -9,11 +9,24 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from logitrt.plugins.lora.cpu import IS_ADAPTED, AdaptedRows
 from logitrt.utils import resources
 from logitrt.utils.arrays import Array
 
 _MAX_TOTAL_THREADS = 1024
 _LOG_ERRORS_ONLY = 3
+
+
+class AdaptableSession:
+    """A session that has optional inputs for the adapters of its linears, if the engine takes adapters."""
+
+    def __init__(self, session: onnxruntime.InferenceSession) -> None:
+        self._session = session
+        names = [each.name for each in session.get_overridable_initializers() if each.name != IS_ADAPTED]
+        self._terms = list(dict.fromkeys(name.rpartition(".")[0] for name in names))
+
+    def run(self, inputs: dict[str, Array], adapted: AdaptedRows | None) -> list[Array]:
+        return self._session.run(None, inputs | adapted.inputs(self._terms) if adapted else inputs)
 
 
 @cache

@@ -10,20 +10,22 @@ scatters the new ones over the gaps. It returns the new ones too, and the host w
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from logitrt.build.graphs.onnx_attention import attention_weights
-from logitrt.build.graphs.onnx_cpu import CpuLowering, FourBitOperand
-from logitrt.build.graphs.tape import FLOAT, INT32, INT64, as_output
+from logitrt.build.graphs.onnx_cpu import CpuLowering, FourBitOperand, cpu_graph
+from logitrt.build.graphs.tape import FLOAT, INT32, INT64
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.model.stages import body_stages, define
 from logitrt.build.weights.safetensors_io import StoredTensor
 from logitrt.plugins.attention.cpu_plan import StepPlan, value_offset
 from logitrt.plugins.attention.shape import AttentionShape
 from logitrt.plugins.batch import POSITION, Batch
-from logitrt.runtime.backends.cpu.sessions import open_sessions
+from logitrt.plugins.lora.cpu import AdaptedRows
+from logitrt.runtime.backends.cpu.sessions import AdaptableSession, open_sessions
 from logitrt.utils.arrays import Array
 
 # The fields of `ModelSpec` that may have any value. Every other field must have its default.
@@ -76,12 +78,21 @@ def is_supported(spec: ModelSpec) -> bool:
 
 
 class StepGraph:
-    def __init__(self, spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, spec: ModelSpec, weights: Mapping[str, StoredTensor], max_lora_rank: int) -> None:
         self._shapes = spec.attention_shapes
         self._shape_of_layer = [self._shapes.index(layer.attention) for layer in spec.layers]
-        (self._session,) = open_sessions([_build_graph(spec, weights)], weights["embedding.weight"].path, four_bit=True)
+        graph = cpu_graph(partial(_StepLowering, spec, weights), _record_step, max_lora_rank)
+        (session,) = open_sessions([graph], weights["embedding.weight"].path, four_bit=True)
+        self._session = AdaptableSession(session)
 
-    def run(self, batch: Batch, inputs: Mapping[str, Array], table: Array, pools: Sequence[Array]) -> Array | None:
+    def run(
+        self,
+        batch: Batch,
+        inputs: Mapping[str, Array],
+        table: Array,
+        pools: Sequence[Array],
+        adapted: AdaptedRows | None,
+    ) -> Array | None:
         """Returns every token's hidden state. None means that nothing was changed, and the stages must run the step."""
         if batch.images or not _is_small(batch):
             return None
@@ -91,7 +102,7 @@ class StepGraph:
             feeds[f"pool.{layer}"] = pool
         for index, each in enumerate(attention):
             feeds |= {f"{name}.{index}": array for name, array in each.arrays.items()}
-        *heads_by_layer, hidden, activation_sum = self._session.run(None, feeds)
+        *heads_by_layer, hidden, activation_sum = self._session.run(feeds, adapted)
         if not np.isfinite(hidden + activation_sum).all():
             return None  # int8 has no NaN, so only the stages can carry one to the tokens that it should spoil
         for index, heads, pool in zip(self._shape_of_layer, heads_by_layer, pools, strict=True):
@@ -149,23 +160,23 @@ class _AttentionInputs:
         pool[self._written_rows] = heads[self._written_heads]
 
 
-def _build_graph(spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> bytes:
+def _record_step(lowering: "_StepLowering") -> dict[str, ir.Value]:
     """The outputs are each layer's heads, the hidden state, and the sum of all that was rounded to int8."""
-    lowering = _StepLowering(spec, weights)
-    outputs = []
+    spec = lowering.spec
+    outputs = {}
     for index, stage in enumerate(body_stages(spec)):
         lowering.stage_index = index
         values = define(stage, spec, lowering)
         if stage.is_last:
-            outputs.append(as_output(values["hidden"], "hidden"))
+            outputs["hidden"] = values["hidden"]
             continue
         attended, heads = lowering.attention(values["qkv"], layer=index)
-        outputs.append(as_output(heads, f"heads.{index}"))
+        outputs[f"heads.{index}"] = heads
         lowering.named_values["attended"] = attended
         if "next_residual" in values:
             lowering.named_values["residual"] = values["next_residual"]
-    outputs.append(as_output(lowering.activation_sum(), "activation_sum"))
-    return lowering.serialize(lowering.inputs, outputs)
+    outputs["activation_sum"] = lowering.activation_sum()
+    return outputs
 
 
 class _StepLowering(CpuLowering):
