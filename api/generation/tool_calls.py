@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from logitrt.api.generation.reasoning import Reasoning
 from logitrt.api.generation.tool_parser import MARKERS, Call, ToolParser, skip_space
 from logitrt.api.inputs import validation
 from logitrt.api.inputs.chat.forms import short_id
@@ -21,7 +22,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 class Tools:
     """A request's `tools` and `tool_choice`, in OpenAI's shapes. Without `parallel`, an answer has at most one call."""
 
-    markers: tuple[str, ...] = MARKERS  # these stay in the text even as special tokens
+    reasoning: Reasoning | None = None  # if it is set, calls are sought, or forced, only after the reasoning
 
     def __init__(self, tools: object, tool_choice: object, parallel: bool = True) -> None:
         if not isinstance(tools, list | tuple | None):
@@ -32,7 +33,7 @@ class Tools:
         if len(self._functions) < len(functions):
             raise ValueError("two of the tools have the same name")
 
-        self.is_active = bool(functions) and tool_choice != "none"  # whether the answer is searched for calls
+        self.finds_calls = bool(functions) and tool_choice != "none"
         self.forces_call = tool_choice not in (None, "auto", "none")
         self._parallel = parallel
         if tool_choice == "required":
@@ -45,6 +46,17 @@ class Tools:
             self._functions = {name: self._functions[name]}
             self._parallel = False
 
+    @property
+    def is_active(self) -> bool:
+        """Whether the answer is parsed at all."""
+        return self.finds_calls or self.reasoning is not None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """These stay in the text even as special tokens."""
+        of_calls = MARKERS if self.finds_calls else ()
+        return (*of_calls, self.reasoning.opener, self.reasoning.closer) if self.reasoning else of_calls
+
     def guided_decoding(self) -> GuidedDecodingParams:
         """A Lark grammar that allows nothing but calls of these tools, for when `forces_call`."""
         rules = ['start: call ("\\n" call)*' if self._parallel else "start: call"]
@@ -55,15 +67,19 @@ class Tools:
             schema = {"type": "object", **parameters}
             rules.append(f'call_{index}: {json.dumps(opening)} arguments_{index} "}}"')
             rules.append(f"arguments_{index}: %json {json.dumps(schema)}")
-        return GuidedDecodingParams(grammar="\n".join(rules))
+        guided = GuidedDecodingParams(grammar="\n".join(rules))
+        return self.reasoning.then(guided) if self.reasoning else guided
 
     def split(self, text: str, prompt: str | None = None) -> tuple[str, list[ToolCall]]:
         """A finished text's content and its calls. Whatever does not parse as a call stays in the content."""
+        if self.reasoning:
+            text = self.reasoning.answer_of(text)
+            prompt = None
         content = ""
         calls = []
         if self.forces_call:
             calls = self._forced_calls(text)
-        else:
+        elif self.finds_calls:
             position = 0
             for span in ToolParser(self._functions).find(text, prompt or ""):
                 content += text[position : span.start]
@@ -74,8 +90,12 @@ class Tools:
             return text, []
         return content.rstrip(), [_as_tool_call(call) for call in (calls if self._parallel else calls[:1])]
 
-    def without_special_markers(self, content: str, vocabulary: Vocabulary) -> str:
-        """For when special tokens are skipped. Those among the `markers` were kept only for `split`."""
+    def without_special_markers(self, text: str, vocabulary: Vocabulary) -> str:
+        """For a whole text, when special tokens are skipped. One with `reasoning` needs them until it is parted."""
+        return text if self.reasoning else self.part_without_special_markers(text, vocabulary)
+
+    def part_without_special_markers(self, content: str, vocabulary: Vocabulary) -> str:
+        """The special tokens among the `markers` were kept only for parsing."""
         for token in vocabulary.special_ids_named(self.markers):
             content = content.replace(vocabulary.bytes_of(token).decode(), "")
         return content

@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from logitrt.api.errors import EngineError, ErrorCode
+from logitrt.api.inputs.model_info import ContextLengthError
 from logitrt.api.server.encoding import json_response
 from logitrt.api.server.request_log import current_request
 
@@ -53,6 +54,8 @@ def as_api_error(error: Exception, unavailable_reason: str | None) -> ApiError:
         return error
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail, headers=error.headers)
+    if isinstance(error, ContextLengthError):
+        return ApiError(400, str(error), code="context_length_exceeded")
     if isinstance(error, ValueError):
         return ApiError(400, str(error))
     if isinstance(error, EngineError):

@@ -1,5 +1,6 @@
 """Applies a model's chat template to a conversation, in the form that the template was written for."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -62,6 +63,7 @@ def apply_chat_template(
         raise ValueError(f"message {index} has an image, but this model reads only text")
     template = _Template(tokenizer, tools, template_kwargs, placeholder)
     _check_fields(conversation, template.source, refuse_unread_fields)
+    _rename_reasoning(conversation, template.source)
     try:
         fit = template.fit(conversation)
     except _Refusal:
@@ -211,6 +213,15 @@ def _check_fields(conversation: list[Message], template: str, refuse_unread_fiel
             # An empty one asks for nothing. Clients send those when they pass one of OpenAI's replies back.
             if must_be_read and value and field not in template:
                 raise ValueError(f"{field:.80} in message {index} is not supported: the chat template does not read it")
+
+
+def _rename_reasoning(conversation: list[Message], template: str) -> None:
+    """Clients send a reply's reasoning back under either name, and a template reads only one."""
+    for given, read in (("reasoning", "reasoning_content"), ("reasoning_content", "reasoning")):
+        messages = [message for message in conversation if given in message and read not in message]
+        if messages and re.search(rf"""[.'"]{read}\b""", template):
+            for message in messages:
+                message[read] = message[given]
 
 
 def _report_losses(conversation: list[Message], losses: Losses) -> None:

@@ -1,11 +1,13 @@
 """What every request body shares."""
 
+from collections.abc import Mapping
 from itertools import islice
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from logitrt.api.server import limits
+from logitrt.api.server.protocol.fields import IGNORED, Refusal
 
 _MAX_FIELDS = 256  # more than any model has, so this many always include an unknown one
 
@@ -14,6 +16,7 @@ TokenIds = Annotated[list[int], Field(fail_fast=True)]
 TextOrIds = str | TokenIds
 TextOrIdsList = Annotated[list[TextOrIds], Field(fail_fast=True, max_length=limits.MAX_PROMPTS)]
 NumTopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+Ignored = Annotated[Any, IGNORED]
 
 
 def requires_one_of(*names: str) -> dict[str, Any]:
@@ -37,8 +40,8 @@ class StrictModel(BaseModel):
 
 class BaseRequest(StrictModel):
     max_json_values: ClassVar[int] = limits.MAX_JSON_VALUES
+    refused_fields: ClassVar[Mapping[str, Refusal]] = {}
 
     model: str | None = None
-    # These are accepted and ignored, since they cannot change a result.
-    user: Any = None
-    metadata: Any = None
+    user: Ignored = None
+    metadata: Ignored = None

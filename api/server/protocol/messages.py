@@ -1,6 +1,6 @@
 """The fields of a request that holds a conversation."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -49,14 +49,26 @@ class ChatFields(TemplateFields):
 
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
     continue_final_message: bool | None = None
+    documents: Annotated[list[dict[str, str]], Field(fail_fast=True, max_length=limits.MAX_MESSAGES)] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def template_kwargs(self) -> dict[str, Any]:
         kwargs = super().template_kwargs()
-        for name in ("add_generation_prompt", "continue_final_message"):
+        for name in ("add_generation_prompt", "continue_final_message", "documents", "reasoning_effort"):
             value = getattr(self, name)
             if value is not None and kwargs.setdefault(name, value) != value:
                 raise ApiError(400, f"{name} has another value in chat_template_kwargs; give it once", param=name)
+        if self.reasoning_effort is not None:
+            kwargs.setdefault("enable_thinking", self.reasoning_effort != "none")
         return kwargs
+
+    def check_template_reads(self, template: str) -> None:
+        """A field that the template never looks at would be dropped without a word."""
+        variables = {"documents": ["documents"], "reasoning_effort": ["reasoning_effort", "enable_thinking"]}
+        for name, read_as in variables.items():
+            if getattr(self, name) and not any(variable in template for variable in read_as):
+                message = f"{name} is not supported: the chat template does not read it"
+                raise ApiError(400, message, param=name, code="unsupported_parameter")
 
 
 class ConversationLimits:
@@ -83,10 +95,13 @@ class ConversationLimits:
         what = "the number of messages, parts and tools, counted again for each scored turn,"
         self._check(what, self._rendered_items, limits.MAX_RENDERED_ITEMS)
 
-        num_values = _num_values([messages, fields.tools, fields.chat_template_kwargs])
+        variables = [fields.chat_template_kwargs]
+        if isinstance(fields, ChatFields) and fields.documents:
+            variables.append({"documents": fields.documents})
+        num_values = _num_values([messages, fields.tools, *variables])
         what = "the number of values in messages, tools and chat_template_kwargs"
         self._check(what, num_values, limits.MAX_JSON_VALUES_WITHOUT_IDS)
-        num_characters = _num_characters([messages, fields.chat_template_kwargs])
+        num_characters = _num_characters([messages, *variables])
         num_characters -= sum(map(len, image_urls(messages)))  # the template never sees them
         self._check("the length of messages and chat_template_kwargs", num_characters, self._max_characters)
         tools_size = len(json_text(fields.tools))

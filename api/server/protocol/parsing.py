@@ -30,6 +30,9 @@ def parse_request(request_type: type[RequestT], body: bytes) -> RequestT:
     if not isinstance(value, dict):
         raise ApiError(400, "the body must be a JSON object")
     fields = {name: item for name, item in value.items() if item is not None}
+    for name, refusal in request_type.refused_fields.items():
+        if name in fields and not refusal.allows(fields.pop(name)):
+            raise ApiError(400, f"{name} is not supported: {refusal.reason}", param=name, code="unsupported_parameter")
     for name in fields:
         if name not in request_type.model_fields:
             quoted = name[:_MAX_QUOTED_CHARACTERS]

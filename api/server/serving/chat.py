@@ -1,38 +1,45 @@
 """`/v1/chat/completions`."""
 
-from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 from logitrt.api.engine.generation_job import GenerationJob
+from logitrt.api.generation.reasoning import PARSERS, Reasoning
 from logitrt.api.generation.tool_calls import Tools
-from logitrt.api.generation.tool_parser import SettledText
 from logitrt.api.inputs.chat import RenderedChat, chat_prompt
+from logitrt.api.inputs.conversation import as_parts, read_conversation
+from logitrt.api.inputs.prompts import PromptInput
 from logitrt.api.logprobs import Position
 from logitrt.api.outputs import CompletionOutput, RequestOutput
+from logitrt.api.params import SamplingParams
 from logitrt.api.server import limits
 from logitrt.api.server.errors import ApiError
 from logitrt.api.server.protocol.generation import ChatCompletionRequest
 from logitrt.api.server.protocol.images import image_urls
 from logitrt.api.server.protocol.messages import ChatFields, ConversationLimits, Messages
+from logitrt.api.server.serving.answers.message import MessageWriter
 from logitrt.api.server.serving.generation import GenerationResponse, start_generation, wire_logprob
 from logitrt.api.server.serving.model import ServedModel
 from logitrt.api.server.serving.pieces import list_of
+from logitrt.api.server.serving.preparing import errors_in_own_words, num_kept_tokens, sampling_params, truncated_ids
 from logitrt.api.server.transport import Reply
 
 _VALUES_PER_ENTRY = 8  # a token, its logprob and its bytes
 
 
 async def create_chat_completion(model: ServedModel, request: ChatCompletionRequest, cleanup: ExitStack) -> Reply:
-    job, tools = await model.prepare(partial(_prepare, model, request), image_urls(request.messages), cleanup)
-    results = start_generation(model, job, cleanup, returns_prompt=request.return_token_ids)
-    return await ChatResponse(model, request, results, tools).reply()
+    chat = await model.prepare(partial(_prepare, model, request), image_urls(request.messages), cleanup)
+    results = start_generation(
+        model, chat.job, cleanup, returns_prompt=request.return_token_ids, prompt_logprobs=request.prompt_logprobs
+    )
+    return await ChatResponse(model, request, results, chat.tools, chat.echoed).reply()
 
 
 class _PreparedChat(NamedTuple):
     job: GenerationJob
     tools: Tools
+    echoed: str  # what `echo` puts before each content
 
     @property
     def image_sizes(self) -> dict[bytes, int]:
@@ -46,12 +53,63 @@ def _prepare(model: ServedModel, request: ChatCompletionRequest) -> _PreparedCha
     prompt = render_messages(model, request.messages, request)
     text = prompt if isinstance(prompt, str) else prompt["prompt"]
     limits.check_text_sizes("messages", [text], max_seq_len=model.max_seq_len, repeats=request.num_samples)
-    job = model.engine.prepare_generate([prompt], request.to_sampling_params(), streaming=request.stream, tools=tools)
-    return _PreparedChat(job, tools)
+    params = sampling_params(model, request)
+
+    with errors_in_own_words(request):
+        if parser := model.settings.reasoning_parser:
+            is_continued = request.template_kwargs().get("continue_final_message")
+            tools.reasoning = Reasoning(PARSERS[parser], text, _last_text(request) if is_continued else "")
+            if params.guided_decoding:
+                params.guided_decoding = tools.reasoning.then(params.guided_decoding)
+        job = model.engine.prepare_generate(
+            [_truncated(model, request, prompt, params)],
+            params,
+            streaming=request.stream,
+            tools=tools,
+            lora_request=model.lora_request(request.model),
+            cache_salt=request.cache_salt,
+        )
+    return _PreparedChat(job, tools, _echoed_text(request))
+
+
+def _truncated(
+    model: ServedModel, request: ChatCompletionRequest, prompt: str | RenderedChat, params: SamplingParams
+) -> PromptInput:
+    """A prompt with images is left whole, and `params` are set to cut it once they have their tokens."""
+    count = num_kept_tokens(model, request, params)
+    if count is None:
+        return prompt
+    side = request.truncation_side
+    if isinstance(prompt, RenderedChat) and prompt["images"]:
+        if side == "right":
+            raise ApiError(400, 'truncation_side "right" is not supported with images', param="truncation_side")
+        params.truncate_prompt_tokens = count
+        return prompt
+    text = prompt if isinstance(prompt, str) else prompt["prompt"]
+    add_special_tokens = request.add_special_tokens or isinstance(prompt, RenderedChat)
+    ids = truncated_ids(model, text, count, side=side, add_special_tokens=add_special_tokens)
+    return prompt if ids is None else {"prompt": text, "prompt_token_ids": ids}
+
+
+def _echoed_text(request: ChatCompletionRequest) -> str:
+    """As in vLLM, the last message is echoed only if the answer is in the same role."""
+    if not request.echo:
+        return ""
+    kwargs = request.template_kwargs()
+    opens_turn = kwargs.get("add_generation_prompt", not kwargs.get("continue_final_message"))
+    if opens_turn and request.messages[-1]["role"] != "assistant":
+        return ""
+    return _last_text(request)
+
+
+def _last_text(request: ChatCompletionRequest) -> str:
+    (message,) = read_conversation(request.messages[-1:])
+    return "\n".join(part["text"] for part in as_parts(message.get("content", "")) if "text" in part)
 
 
 def render_messages(model: ServedModel, messages: Messages, request: ChatFields) -> str | RenderedChat:
     ConversationLimits("messages", model.max_seq_len).add(messages, request)
+    request.check_template_reads(str(model.tokenizer.hf_tokenizer.chat_template))
     try:
         return chat_prompt(
             model.engine.model_info,
@@ -68,53 +126,42 @@ class ChatResponse(GenerationResponse):
     _request: ChatCompletionRequest
 
     def __init__(
-        self, model: ServedModel, request: ChatCompletionRequest, results: list[RequestOutput], tools: Tools
+        self,
+        model: ServedModel,
+        request: ChatCompletionRequest,
+        results: list[RequestOutput],
+        tools: Tools,
+        echoed: str,
     ) -> None:
         object_name = "chat.completion.chunk" if request.stream else "chat.completion"
-        super().__init__(request, results, model_name=model.name, id_prefix="chatcmpl", object_name=object_name)
+        super().__init__(model, request, results, id_prefix="chatcmpl", object_name=object_name)
         self._vocabulary = model.tokenizer.vocabulary
-        self._tools = tools
-        # These two are by sample.
-        self._settled: dict[int, SettledText] = defaultdict(lambda: SettledText(results[0].prompt or ""))
-        self._num_characters_sent: dict[int, int] = defaultdict(int)
+        self._reasoning = tools.reasoning
+        prompt = results[0].prompt or ""
+        self._writers = [  # by sample
+            MessageWriter(request, tools, self._vocabulary, prompt=prompt, echoed=echoed) for _ in range(request.n)
+        ]
 
     def first_chunk_fields(self) -> dict[str, Any]:
-        """A chat has one prompt, so its ids are sent once, and not with each choice."""
+        """A chat has one prompt, so what belongs to it is sent once, and not with each choice."""
+        result = self._results[0]
+        fields: dict[str, Any] = {"prompt_logprobs": self._prompt_logprobs(0)}
         if self._request.return_token_ids:
-            return {"prompt_token_ids": self._results[0].prompt_token_ids}
-        return {}
+            fields["prompt_token_ids"] = result.prompt_token_ids
+        if self._request.return_prompt_text:
+            fields["prompt_text"] = result.prompt
+        return fields
 
     def choice_fields(self, prompt_index: int, output: CompletionOutput, is_first: bool) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant", "refusal": None} if is_first else {}
-        if self._tools.is_active:
-            message |= self._content_and_tool_calls(output)
-        else:
-            message["content"] = output.text_diff
         key = "delta" if self._request.stream else "message"
-        return {key: message, "logprobs": self._logprobs(output)}
+        return {key: self._writers[output.index].advance(output, is_first), "logprobs": self._logprobs(output)}
 
-    def _content_and_tool_calls(self, output: CompletionOutput) -> dict[str, Any]:
-        """Text that may be part of a call is held back. The calls are sent whole, in the choice's last chunk."""
-        if output.finish_reason:
-            content = self._tools.split(output.text, self._results[0].prompt)[0] if output.tool_calls else output.text
-            new_content = self._shown(content)[self._num_characters_sent[output.index] :]
-        elif self._tools.forces_call:
-            new_content = ""
-        else:
-            new_content = self._shown(self._settled[output.index].advance(output.text))
-        self._num_characters_sent[output.index] += len(new_content)
-
-        calls = output.tool_calls
-        if not calls:
-            return {"content": new_content}
-        if self._request.stream:
-            calls = [{"index": index, **call} for index, call in enumerate(calls)]
-        return {"content": new_content or None, "tool_calls": calls}
-
-    def _shown(self, content: str) -> str:
-        if self._request.skip_special_tokens:
-            return self._tools.without_special_markers(content, self._vocabulary)
-        return content
+    def usage_details(self) -> dict[str, object]:
+        if self._reasoning is None:
+            return {}
+        outputs = self._results[0].outputs
+        count = sum(self._reasoning.count_tokens(self._vocabulary, output.token_ids) for output in outputs)
+        return {"completion_tokens_details": {"reasoning_tokens": count}}
 
     def _logprobs(self, output: CompletionOutput) -> dict[str, Any] | None:
         if output.logprobs_diff is None:
@@ -130,7 +177,7 @@ class ChatResponse(GenerationResponse):
 
     def _logprob_entry(self, position: Position, token_id: int) -> dict[str, Any]:
         return {
-            "token": self._vocabulary.spellings[token_id],
+            "token": self._spellings[token_id],
             "logprob": wire_logprob(position, token_id),
             "bytes": list(self._vocabulary.bytes_of(token_id)),
         }

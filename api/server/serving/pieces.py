@@ -4,16 +4,17 @@ One call of the JSON encoder holds the GIL until it returns, and values take ten
 than as JSON. So a long list is made and encoded in pieces, and the work can stop between them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
 from logitrt.api.server import limits
 from logitrt.api.server.encoding import data_event, json_bytes
 from logitrt.utils.arrays import Array
-from logitrt.utils.cancellation import stop_if_cancelled
+from logitrt.utils.cancellation import run_in_thread, stop_if_cancelled
 
 _PIECE_VALUES = 2048
+_CHUNK_BYTES = 2**20
 
 
 @dataclass
@@ -22,6 +23,16 @@ class LazyList:
 
     items: Iterable[object]
     items_per_piece: int = 1
+
+
+@dataclass
+class EncodedJson:
+    """A value that encodes itself. It may stand wherever a `LazyList` may."""
+
+    pieces: Iterable[bytes]
+
+
+_LAZY_TYPES = (LazyList, EncodedJson)
 
 
 def list_of(items: Iterable[object], *, count: int, values_each: int = 1) -> list[object] | LazyList:
@@ -51,6 +62,22 @@ def answer_bytes(value: object, *, floor: bool = False) -> bytes:
     return b"".join(pieces)
 
 
+async def answer_chunks(value: object) -> AsyncIterator[bytes]:
+    """`answer_bytes` for an answer of any size. A chunk is encoded only when the one before has been taken."""
+    pieces = _encode(value, floor=False)
+    while chunk := await run_in_thread(_next_chunk, pieces):
+        yield chunk
+
+
+def _next_chunk(pieces: Iterator[bytes]) -> bytes:
+    chunk = bytearray()
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= _CHUNK_BYTES:
+            break
+    return bytes(chunk)
+
+
 def choice_event(fields: dict[str, object], choice: dict[str, object]) -> bytes:
     if _is_lazy(choice):
         return b"data: " + answer_bytes(fields | {"choices": LazyList([choice])}) + b"\n\n"
@@ -58,11 +85,15 @@ def choice_event(fields: dict[str, object], choice: dict[str, object]) -> bytes:
 
 
 def _is_lazy(value: object) -> bool:
-    return isinstance(value, LazyList) or (isinstance(value, dict) and any(map(_is_lazy, value.values())))
+    if isinstance(value, dict):
+        return any(map(_is_lazy, value.values()))
+    return isinstance(value, _LAZY_TYPES)
 
 
 def _encode(value: object, floor: bool) -> Iterator[bytes]:
-    if isinstance(value, LazyList):
+    if isinstance(value, EncodedJson):
+        yield from value.pieces
+    elif isinstance(value, LazyList):
         yield b"["
         items = iter(value.items)
         separator = b""

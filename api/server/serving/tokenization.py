@@ -3,7 +3,7 @@
 from array import array
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from logitrt.api.inputs import validation
 from logitrt.api.inputs.chat import RenderedChat
@@ -18,6 +18,8 @@ from logitrt.api.server.serving.model import ServedModel
 from logitrt.api.server.serving.pieces import answer_bytes, list_of
 from logitrt.utils.cancellation import run_in_thread
 
+_TOKENIZER_SETTINGS = ("bos_token", "eos_token", "pad_token", "unk_token", "model_max_length", "split_special_tokens")
+
 
 async def tokenize(model: ServedModel, request: TokenizeRequest, cleanup: ExitStack) -> bytes:
     answer = await model.prepare(partial(_tokenize, model, request), image_urls(request.messages or ()), cleanup)
@@ -27,6 +29,18 @@ async def tokenize(model: ServedModel, request: TokenizeRequest, cleanup: ExitSt
 async def detokenize(model: ServedModel, request: DetokenizeRequest, cleanup: ExitStack) -> bytes:
     limits.check("the number of tokens", len(request.tokens), limits.MAX_DETOKENIZE_TOKENS, param="tokens")
     return await run_in_thread(_detokenize, model, request)
+
+
+def tokenizer_info(model: ServedModel) -> dict[str, Any]:
+    """What a client needs to do without the tokenizer's files. Its whole config would show paths."""
+    tokenizer = model.tokenizer.hf_tokenizer
+    info: dict[str, Any] = {"tokenizer_class": type(tokenizer).__name__}
+    info |= {name: getattr(tokenizer, name) for name in _TOKENIZER_SETTINGS}
+    info["add_bos_token"] = bool(model.tokenizer.prefix_ids)
+    info["chat_template"] = tokenizer.chat_template
+    if isinstance(tokenizer.chat_template, dict):
+        info["chat_template"] = tokenizer.chat_template.get("default")
+    return info
 
 
 class _Answer(NamedTuple):
@@ -67,8 +81,12 @@ def _tokenize(model: ServedModel, request: TokenizeRequest) -> _Answer:
     else:
         for ids in model.tokenizer.encode_in_pieces(prompt, add_special_tokens):
             token_ids.extend(ids)
-    tokens = list_of(token_ids, count=len(token_ids))
-    return _Answer(answer_bytes({"tokens": tokens, "count": len(token_ids), "max_model_len": model.max_seq_len}))
+    count = len(token_ids)
+    token_strs = None
+    if request.return_token_strs:
+        token_strs = list_of(map(model.tokenizer.hf_tokenizer.backend_tokenizer.id_to_token, token_ids), count=count)
+    fields = {"count": count, "max_model_len": model.max_seq_len, "token_strs": token_strs}
+    return _Answer(answer_bytes({"tokens": list_of(token_ids, count=count), **fields}))
 
 
 def _detokenize(model: ServedModel, request: DetokenizeRequest) -> bytes:
