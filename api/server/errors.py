@@ -17,6 +17,7 @@ _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "serv
 _MAX_MESSAGE_CHARACTERS = 600
 # These are found only while a request runs, but its own settings cause them.
 _CALLERS_FAULTS = (ErrorCode.NO_TOKEN_ALLOWED, ErrorCode.GRAMMAR_FAILED)
+_NOT_NOW = (ErrorCode.ASLEEP, ErrorCode.WEIGHTS_MISSING)
 
 
 class ApiError(Exception):
@@ -63,6 +64,10 @@ def as_api_error(error: Exception, unavailable_reason: str | None) -> ApiError:
             return ApiError(400, str(error))
         if unavailable_reason:
             return engine_unavailable(unavailable_reason)
+        if error.code in _NOT_NOW:
+            return ApiError(503, str(error), code=error.code)
+        if error.code == ErrorCode.CANCELLED:  # by a pause or a sleep
+            return ApiError(503, str(error), code="aborted")
         return ApiError(500, str(error))
 
     # A bug. The log gets the traceback without the message, which might quote a prompt.

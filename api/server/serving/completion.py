@@ -9,7 +9,7 @@ from typing import Any
 
 from logitrt.api.engine.generation_job import GenerationJob
 from logitrt.api.inputs.prompts import as_batch
-from logitrt.api.logprobs import Position
+from logitrt.api.logprobs import LogprobList, Position
 from logitrt.api.outputs import CompletionOutput, RequestOutput
 from logitrt.api.server import limits
 from logitrt.api.server.errors import ApiError
@@ -33,7 +33,7 @@ _BITS_PER_ENTRY = 32  # `allowed_token_ids` becomes a bitmask over the vocabular
 
 
 async def create_completion(model: ServedModel, request: CompletionRequest, cleanup: ExitStack) -> Reply:
-    job = await run_in_thread(_prepare, model, request)
+    job = await run_in_thread(prepare_completion, model, request)
     hidden_ids = job.hidden_ids
     returns_prompt = request.echo or request.return_token_ids
     results = start_generation(
@@ -42,7 +42,7 @@ async def create_completion(model: ServedModel, request: CompletionRequest, clea
     return await CompletionResponse(model, request, results, hidden_ids).reply()
 
 
-def _prepare(model: ServedModel, request: CompletionRequest) -> GenerationJob:
+def prepare_completion(model: ServedModel, request: CompletionRequest) -> GenerationJob:
     prompts, _ = as_batch("prompt", request.prompt)
     if not prompts:
         raise ApiError(400, "prompt is empty", param="prompt")
@@ -133,13 +133,14 @@ class CompletionResponse(GenerationResponse):
         offsets = self._offset_counters[prompt_index, output.index].advance(token_ids)
         if request.echo and is_first:
             result = self._results[prompt_index]
-            assert result.prompt_logprobs is not None
             prompt_ids = result.prompt_token_ids
             if prompt_index not in self._prompt_offsets:
                 self._prompt_offsets = {prompt_index: prompt_offsets(self._tokenizer, result.prompt, prompt_ids)}
             token_ids = prompt_ids + token_ids
-            positions = chain(result.prompt_logprobs, positions)
-            logprobs = result.prompt_logprobs.of_actual_tokens() + logprobs
+            # A request that was aborted may not have scored its prompt.
+            scored = result.prompt_logprobs or LogprobList([[None] * len(prompt_ids)], 0, None)
+            positions = chain(scored, positions)
+            logprobs = scored.of_actual_tokens() + logprobs
             offsets = self._prompt_offsets[prompt_index] + offsets
 
         spellings = self._spellings

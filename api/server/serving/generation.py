@@ -75,10 +75,10 @@ def wire_logprob(position: Position, token_id: int) -> float:
     return LOGPROB_FLOOR if logprob == _MINUS_INFINITY else logprob
 
 
-def _check_not_cancelled(result: RequestOutput) -> None:
-    """Until all its samples have finished, the result may yet raise an error that says more."""
-    if any(output.finish_reason in _CUT_SHORT for output in result.outputs) and result.finished:
-        raise EngineError("the request was cancelled")
+def _finish_reason(output: CompletionOutput) -> str | None:
+    if output.finish_reason == "stop" and output.tool_calls:
+        return "tool_calls"
+    return "abort" if output.finish_reason == "cancelled" else output.finish_reason
 
 
 def _version_spans(versions: Sequence[int]) -> list[dict[str, object]]:
@@ -158,7 +158,7 @@ class GenerationResponse(ABC):
         if self._request.prompt_logprobs is None:
             return await run_in_thread(lambda: answer_bytes(self._whole()))
         for result in self._results:
-            _check_not_cancelled(result)  # now, since no error can be sent once the body has begun
+            self._has_failed(result)  # it raises now, since no error can be sent once the body has begun
         # A batch for a teacher comes to hundreds of megabytes of JSON, so that is never held whole.
         return StreamingResponse(answer_chunks(await run_in_thread(self._whole)), media_type="application/json")
 
@@ -232,13 +232,23 @@ class GenerationResponse(ABC):
     def _new_choices(self, prompt_index: int) -> Iterator[dict[str, Any]]:
         result = self._results[prompt_index]
         for output in result.outputs:
-            if output.finish_reason in _CUT_SHORT:
-                _check_not_cancelled(result)
+            if output.finish_reason in _CUT_SHORT and self._has_failed(result):
                 continue
             index = prompt_index * self._request.n + output.index
             just_finished = output.finish_reason is not None and index not in self._finished
             if output.token_ids_diff or just_finished:
                 yield self._choice(index, prompt_index, output)
+
+    def _has_failed(self, result: RequestOutput) -> bool:
+        """A sample that is cancelled while the engine runs on was aborted by a pause or a sleep, which is no failure.
+
+        Until all its samples have finished, a failed result may yet raise an error that says more.
+        """
+        reasons = {output.finish_reason for output in result.outputs}
+        has_failed = "error" in reasons or ("cancelled" in reasons and bool(self._model.engine.unavailable_reason))
+        if has_failed and result.finished:
+            raise EngineError("the request was cancelled")
+        return has_failed
 
     def _choice(self, index: int, prompt_index: int, output: CompletionOutput) -> dict[str, Any]:
         choice = {"index": index, **self.choice_fields(prompt_index, output, is_first=index not in self._started)}
@@ -248,9 +258,8 @@ class GenerationResponse(ABC):
         if self._request.return_token_ids:
             choice["token_ids"] = output.token_ids_diff
         if self._request.return_weight_versions and output.finish_reason:
-            choice["weight_versions"] = _version_spans(output.weight_versions or ())
-        called_tools = output.tool_calls and output.finish_reason == "stop"
-        choice["finish_reason"] = "tool_calls" if called_tools else output.finish_reason
+            choice["weight_versions"] = _version_spans(output.weight_versions)
+        choice["finish_reason"] = _finish_reason(output)
         choice["stop_reason"] = output.stop_reason
         return choice
 

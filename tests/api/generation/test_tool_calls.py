@@ -104,7 +104,7 @@ def test_calls_are_found_in_every_format(text, content, calls):
 
 def test_a_stream_never_sends_what_turns_out_to_be_a_call():
     tools = Tools(TOOLS, "auto")
-    pieces = [*Tools.markers, NOW_JSON, NOW_BLOCK, f"[{NOW_JSON}]", "now", "{}", " ", "\n", "Hi", "<", "[", ";"]
+    pieces = [*tools.markers, NOW_JSON, NOW_BLOCK, f"[{NOW_JSON}]", "now", "{}", " ", "\n", "Hi", "<", "[", ";"]
     generator = random.Random(0)
     for _ in range(600):
         text = "".join(generator.choices(pieces, k=generator.randint(1, 6)))
