@@ -7,18 +7,18 @@ import shutil
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
+from logitrt.build.adapters.source import Source, open_source
 from logitrt.build.engine.faults import warn_of_known_faults
 from logitrt.build.engine.folder import EngineFolder
 from logitrt.build.engine.manifest import TEXT_FORMAT, WEIGHTS, Manifest, file_entry, is_engine_folder
 from logitrt.build.engine.processor import PROCESSOR_FILES, save_processor
 from logitrt.build.engine.publish import check_replaceable, publishing
-from logitrt.build.engine.tokenizer import HfTokenizer, load_tokenizer, save_tokenizer, tokenizer_files
+from logitrt.build.engine.tokenizer import HfTokenizer, save_tokenizer
 from logitrt.build.families import find_family
 from logitrt.build.graphs.tensorrt import DEFAULT_MAX_NUM_TOKENS, TensorRtError, import_tensorrt, plan_recipes
 from logitrt.build.options import check_backend_and_dtype
-from logitrt.build.weights.checkpoint import Checkpoint, stated_setting, warn_of_adapter, weight_files
+from logitrt.build.weights.checkpoint import Checkpoint, stated_setting, warn_of_adapter
 from logitrt.build.weights.hub import locate
 from logitrt.build.weights.safetensors_io import Layout, encode_tensors
 from logitrt.build.weights.tensors import common_dtype, read_pieces
@@ -43,16 +43,20 @@ def build_engine(
     tokenizer: HfTokenizer | None = None,
     progress: bool | None = None,
 ) -> Path:
-    """Builds a checkpoint, or rebuilds an engine folder, into `output`. `progress=None` shows it on a terminal."""
+    """Builds a checkpoint, merges an adapter, or rebuilds an engine folder, into `output`.
+
+    `progress=None` shows it on a terminal.
+    """
     dtype = check_backend_and_dtype(backend, dtype)
     if max_num_tokens is not None and max_num_tokens < 1:
         raise ValueError(f"max_num_tokens must be at least 1, not {max_num_tokens}")
     target = Path(output).expanduser()
     check_replaceable(target)
-    source = locate(model, revision)
+    folder = locate(model, revision)
+    source = folder if is_engine_folder(folder) else open_source(folder)
     with lock_for(target):
         _build(source, target, backend, dtype, max_num_tokens, tokenizer, progress)
-    warn_of_adapter(source)
+    warn_of_adapter(folder)
     return target
 
 
@@ -73,7 +77,7 @@ def save_engine(
 
 
 def _build(
-    source: Path | EngineFolder,
+    source: Source | EngineFolder | Path,
     target: Path,
     backend: str,
     dtype: str | None = None,
@@ -85,7 +89,7 @@ def _build(
     with explain_full_disk(target, "nothing there has changed"), publishing(target) as draft:
         if isinstance(source, EngineFolder):
             manifest = _copy_engine(source, draft, with_tokenizer=tokenizer is None)
-        elif is_engine_folder(source):
+        elif isinstance(source, Path):  # an engine folder, which is opened under the lock since it may be the target
             manifest = _copy_engine(EngineFolder(source), draft, with_tokenizer=tokenizer is None)
         else:
             manifest = _convert_checkpoint(source, draft, progress)
@@ -103,14 +107,15 @@ def _build(
 
 
 def open_model(model: str | os.PathLike[str], revision: str | None = None) -> EngineFolder:
-    """Opens an engine folder as it is. For a checkpoint, opens its engine in the cache, and builds that if need be."""
-    source = locate(model, revision)
-    if is_engine_folder(source):
-        folder = EngineFolder(source)
+    """Opens an engine folder as it is. A checkpoint's or an adapter's engine is in the cache, and built if need be."""
+    path = locate(model, revision)
+    if is_engine_folder(path):
+        folder = EngineFolder(path)
         warn_of_known_faults(folder)
         return folder
+    source = open_source(path)
     target = cache_root() / "engines" / _cache_key(source)
-    warn_of_adapter(source)
+    warn_of_adapter(path)
     if engine := _open_if_valid(target):
         return engine
     try:
@@ -125,14 +130,12 @@ def open_model(model: str | os.PathLike[str], revision: str | None = None) -> En
         raise OSError(error.errno, f"cannot build into {target.parent} ({error}); set LOGITRT_CACHE") from None
 
 
-def _cache_key(checkpoint: Path) -> str:
+def _cache_key(source: Source) -> str:
     """Covers the files' contents, and the version of transformers, which interprets the config and the tokenizer.
 
     It needs no dtype: weights are stored as they come, and plans have their own keys.
     """
-    paths = [*weight_files(checkpoint), *sorted(checkpoint.glob("*config.json")), *tokenizer_files(checkpoint)]
-    files = [(path.relative_to(checkpoint).as_posix(), file_entry(path)) for path in paths]
-    return digest(TEXT_FORMAT, _CONVERSION_VERSION, version("transformers"), files)
+    return digest(TEXT_FORMAT, _CONVERSION_VERSION, version("transformers"), source.content())
 
 
 def _open_if_valid(folder: Path) -> EngineFolder | None:
@@ -142,10 +145,10 @@ def _open_if_valid(folder: Path) -> EngineFolder | None:
         return None
 
 
-def _convert_checkpoint(source: Path, draft: Path, progress: bool | None) -> Manifest:
-    checkpoint = Checkpoint(source)
+def _convert_checkpoint(source: Source, draft: Path, progress: bool | None) -> Manifest:
+    checkpoint = source.read()
     spec = checkpoint.spec
-    pieces = checkpoint.weights.pieces
+    pieces = checkpoint.pieces
     layout = {
         name: (common_dtype(piece.dtype for piece in pieces[name]), shape) for name, shape in spec.weight_shapes.items()
     }
@@ -153,25 +156,27 @@ def _convert_checkpoint(source: Path, draft: Path, progress: bool | None) -> Man
     bos_id = stated_setting(checkpoint.config, "bos_token_id")
     manifest = Manifest(
         spec=spec,
-        dtype=_default_dtype(layout, checkpoint.config),
+        dtype=_default_dtype(checkpoint),
         end_ids=[token for token in end_ids if 0 <= token < spec.vocab_size],
         stop_strings=stop_strings,
         bos_id=bos_id if isinstance(bos_id, int) else None,
         eos_id=None,
         config=checkpoint.config,
     )
-    tokenizer = load_tokenizer(source)
+    tokenizer = source.load_tokenizer()
     if tokenizer is not None:
         manifest = _save_tokenizer(tokenizer, manifest, draft)
     if spec.vision:
-        save_processor(source, draft)
+        save_processor(source.processor_folder, draft)
     _write_weights(checkpoint, layout, draft / WEIGHTS, progress)
+    source.check_unchanged()
     return manifest
 
 
-def _default_dtype(layout: Layout, config: dict[str, Any]) -> str:
+def _default_dtype(checkpoint: Checkpoint) -> str:
     """fp16 is several times closer to fp32 than bf16 is, but a model that was trained in bf16 may overflow it."""
-    stored_dtype, _ = layout.get("layers.0.qkv.weight", layout["embedding.weight"])  # a 4-bit layer has no `weight`
+    config = checkpoint.config
+    stored_dtype = checkpoint.stored_dtype
     if stored_dtype == DTYPES["bfloat16"] or find_family(config).overflows_float16:
         return "bfloat16"
     declared_dtype = stated_setting(config, "dtype") or stated_setting(config, "torch_dtype")
@@ -179,7 +184,7 @@ def _default_dtype(layout: Layout, config: dict[str, Any]) -> str:
 
 
 def _write_weights(checkpoint: Checkpoint, layout: Layout, path: Path, progress: bool | None) -> None:
-    contents = {name: (rows for _, rows in read_pieces(pieces)) for name, pieces in checkpoint.weights.pieces.items()}
+    contents = {name: (rows for _, rows in read_pieces(pieces)) for name, pieces in checkpoint.pieces.items()}
     total_bytes = sum(dtype.itemsize * math.prod(shape) for dtype, shape in layout.values())
     with (
         path.open("wb") as file,

@@ -1,55 +1,83 @@
 """Reads an adapter for requests to use: its matrices, placed on our fused linears."""
 
 import hashlib
-import math
 import os
-import re
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from logitrt.build.adapters.placement import place_low_ranks
+from logitrt.build.adapters.stored import StoredAdapter, naming_adapter
 from logitrt.build.engine.manifest import Manifest
-from logitrt.build.families import weight_names
-from logitrt.build.weights.mapping import WeightMapping
-from logitrt.build.weights.safetensors_io import read_tensors
-from logitrt.build.weights.tensors import ConvertedTensor
+from logitrt.build.model.spec import ModelSpec
+from logitrt.build.weights.hub import locate_adapter
 from logitrt.plugins.lora.adapter import Adapter, LoraPart
-from logitrt.utils.files import read_json
 
 
 def read_adapter(manifest: Manifest, path: str | os.PathLike[str], *, max_rank: int) -> Adapter:
-    """Raises `ValueError` for an adapter that does not fit the model, or that only merging can honour."""
-    folder = Path(path)
-    if not (folder / "adapter_config.json").is_file():
-        raise ValueError(f"{folder} has no adapter_config.json")
-    config = read_json(folder / "adapter_config.json")
-    tensors = read_tensors(folder / "adapter_model.safetensors")
-    transposed = weight_names(manifest.config).transposed
-    pairs = {}
-    for name, tensor in tensors.items():
-        match = re.fullmatch(r"base_model\.model\.(.+)\.lora_([AB])\.weight", name)
-        if not match:
-            raise ValueError(f"{name} cannot be applied per request; merging the adapter honours it")
-        if match[2] == "A":
-            a = np.array(tensor.map(), np.float32)
-            if len(a) > max_rank:
-                raise ValueError(f"{name} has rank {len(a)}, but max_lora_rank is {max_rank}")
-            b = tensors[name.replace("lora_A", "lora_B")].map().astype(np.float32)
-            scale = config["lora_alpha"] / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
-            pairs[f"{match[1]}.weight"] = (a, b * np.float32(scale))
-    stand_ins = {}
-    for name, (a, b) in pairs.items():
-        shape = (len(b), a.shape[1])
-        stand_ins[name] = ConvertedTensor(name, shape[::-1] if transposed else shape, a.dtype, b.copy)
-    spec = replace(manifest.spec, four_bit_group=0)
-    linears: dict[str, list[LoraPart]] = {}
-    digest = hashlib.sha256()
-    for name, pieces in WeightMapping(spec, manifest.config, stand_ins, allow_missing=True).pieces.items():
-        for source in dict.fromkeys(piece.source.name for piece in pieces):
-            own = [piece for piece in pieces if piece.source.name == source]
-            a, b = pairs[source]
-            part = LoraPart(own[0].at, a, b[[row for piece in own for row in piece.rows]])
-            linears.setdefault(name.removesuffix(".weight"), []).append(part)
-            digest.update(f"{name} {part.at}".encode() + part.a.tobytes() + part.b.tobytes())
-    return Adapter(digest.hexdigest(), linears)
+    """`path` is a folder or a hub name. The result holds copies, so the files may change afterwards.
+
+    Raises `ValueError` for an adapter that does not fit the model, or that only merging can honour.
+    """
+    folder = locate_adapter(path)
+    with naming_adapter(folder):
+        stored = StoredAdapter(folder)
+        placed = place_low_ranks(manifest.spec, manifest.checkpoint_config, stored.low_ranks)
+        _check_is_low_rank(stored)
+        adaptable = _adaptable_linears(manifest.spec)
+        linears: dict[str, list[LoraPart]] = {}
+        for name, low_ranks in placed.items():
+            linear = name.removesuffix(".weight")
+            for at, low_rank in low_ranks:
+                if linear in adaptable and low_rank.rank > max_rank:
+                    raise ValueError(
+                        f"it has rank {low_rank.rank} for {low_rank.target}, but max_lora_rank is {max_rank}"
+                    )
+                # Training on text alone leaves the adapters of a vision tower at zero.
+                if not low_rank.a.any() or not low_rank.b.any():
+                    continue
+                if linear not in adaptable:
+                    raise _needs_merging(f"its change to {low_rank.target}")
+                part = LoraPart(at, np.ascontiguousarray(low_rank.a), np.ascontiguousarray(low_rank.b))
+                linears.setdefault(linear, []).append(part)
+    return Adapter(_digest(linears), linears)
+
+
+def _check_is_low_rank(stored: StoredAdapter) -> None:
+    config = stored.config
+    settings = {
+        "use_dora": config.use_dora,
+        "lora_bias": config.lora_bias,
+        "modules_to_save": config.modules_to_save,
+        "trainable_token_indices": stored.token_rows,
+    }
+    for key, is_set in settings.items():
+        if is_set:
+            raise _needs_merging(f"its {key}")
+    if stored.base_weights:
+        raise _needs_merging(f"its own copy of {min(stored.base_weights)}")
+
+
+def _needs_merging(feature: str) -> ValueError:
+    return ValueError(
+        f"{feature} cannot be applied per request. Merging honours it: give the adapter as the model, "
+        "to LLM or to build-engine"
+    )
+
+
+def _adaptable_linears(spec: ModelSpec) -> set[str]:
+    linears = set()
+    for index, layer in enumerate(spec.layers):
+        mlp = () if layer.mlp.num_experts else (layer.mlp.up, layer.mlp.down)
+        linears |= {f"layers.{index}.{module}" for module in ("qkv", "out", *mlp)}
+    return linears
+
+
+def _digest(linears: Mapping[str, Sequence[LoraPart]]) -> str:
+    hasher = hashlib.sha256()
+    for linear, parts in linears.items():
+        for at, a, b in parts:
+            hasher.update(repr((linear, at, a.shape, b.shape)).encode())
+            hasher.update(a.data)
+            hasher.update(b.data)
+    return hasher.hexdigest()

@@ -50,6 +50,18 @@ class Manifest:
     plans: dict[str, str] = field(default_factory=dict)  # from each `PlanRecipe.key` to the name of its file
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # from each file's name to its `file_entry`
 
+    @property
+    def checkpoint_config(self) -> dict[str, Any]:
+        """Enough of the checkpoint's config to know how it names its weights."""
+        if self.config:
+            return self.config
+        # The earliest engine folders hold no config. There were three families then, and the spec tells them apart.
+        if self.spec.learned_positions:
+            return {"model_type": "gpt2"}
+        if self.spec.norm == "layer":
+            return {"model_type": "gpt_neox"}
+        return {"model_type": "llama"}
+
     def write(self, folder: Path) -> None:
         content = {each.name: getattr(self, each.name) for each in fields(self)}
         content["spec"] = self.spec.to_json()

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -47,17 +47,23 @@ def tokenizer_files(folder: Path) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 
-def _files_read(folder: Path) -> list[Path]:
-    """The tokenizer's own, and the configs that say which class and which chat template it has."""
-    return [*folder.glob("config.json"), *folder.glob(PROCESSOR_CONFIG), *tokenizer_files(folder)]
+def files_read(folder: Path) -> dict[str, Path]:
+    """By name: the tokenizer's own, and the configs that say which class and which chat template it has."""
+    paths = [*folder.glob("config.json"), *folder.glob(PROCESSOR_CONFIG), *tokenizer_files(folder)]
+    return {path.relative_to(folder).as_posix(): path for path in paths}
 
 
-def load_tokenizer(folder: Path) -> HfTokenizer | None:
-    """None if the folder has no tokenizer."""
-    if not any((folder / name).exists() for name in _VOCABULARIES):
+def has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _VOCABULARIES)
+
+
+def load_tokenizer(folder: Path, files: Mapping[str, Path] | None = None) -> HfTokenizer | None:
+    """None if the folder has no tokenizer. `files` takes the place of its `files_read`."""
+    if not has_vocabulary(folder):
         return None
-    load = _load if is_engine_folder(folder) else _load_from_copy
-    return _load_or_explain(partial(load, folder), folder)
+    if is_engine_folder(folder):
+        return _load_or_explain(partial(_load, folder), folder)
+    return _load_or_explain(partial(_load_from_copy, folder, files or files_read(folder)), folder)
 
 
 def _load_or_explain(load: Callable[[], HfTokenizer], folder: Path) -> HfTokenizer:
@@ -93,14 +99,14 @@ class TokenizerSnapshot:
         return tokenizer
 
     def _read_files(self) -> dict[Path, bytes]:
-        return {path.relative_to(self._folder): path.read_bytes() for path in _files_read(self._folder)}
+        return {Path(name): path.read_bytes() for name, path in files_read(self._folder).items()}
 
 
-def _load_from_copy(folder: Path) -> HfTokenizer:
+def _load_from_copy(folder: Path, files: Mapping[str, Path]) -> HfTokenizer:
     """Shows transformers only the files that the cache key covers, and its JSON in the one encoding that it reads."""
     with TemporaryDirectory() as temporary, explain_full_disk(Path(temporary), "free some space, or set TMPDIR"):
-        for path in _files_read(folder):
-            copy = temporary / path.relative_to(folder)
+        for name, path in files.items():
+            copy = Path(temporary, name)
             copy.parent.mkdir(exist_ok=True)
             if path.name in _JSON_FILES:
                 copy.write_text(json.dumps(read_json(path)), encoding="utf-8")

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Container
+from functools import partial
 
 from logitrt.build.families.registry import TowerNames
 from logitrt.build.model.vision_spec import VISION_PREFIX
 from logitrt.build.weights.tensors import ConvertedTensor, Piece, Tensor, check_float, check_shape
+from logitrt.utils.arrays import Array
 
 
 def tower_pieces(
@@ -61,4 +63,8 @@ def _kernel_as_matrix(kernel: Tensor, shape: tuple[int, ...]) -> Tensor:
             f"the checkpoint has {kernel.name} {list(kernel.shape)}, but its config calls for {shape[0]} kernels of "
             f"{shape[1]} values, with the channels first"
         )
-    return ConvertedTensor(kernel.name, shape, kernel.dtype, lambda: kernel.map().reshape(shape))
+    return ConvertedTensor(kernel.name, shape, kernel.dtype, partial(_reshaped, kernel, shape))
+
+
+def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Array:
+    return tensor.map().reshape(shape)

@@ -9,22 +9,17 @@ from logitrt.build.engine.manifest import MANIFEST
 from logitrt.build.families import describe, takes_images
 from logitrt.build.weights.mapping import WeightMapping
 from logitrt.build.weights.safetensors_io import read_tensors
-from logitrt.build.weights.tensors import Tensor
+from logitrt.build.weights.tensors import Tensor, common_dtype
 from logitrt.build.weights.torch_io import read_torch_tensors
-from logitrt.build.weights.weight_files import CONFIG, shard_names
+from logitrt.build.weights.weight_files import ADAPTER_CONFIG, CONFIG, is_adapter_folder, shard_names
 from logitrt.utils.files import read_json
 
 logger = logging.getLogger("logitrt")
-
-_ADAPTER_CONFIG = "adapter_config.json"
-_MERGE_ADAPTER = "merge it into its base model with peft's merge_and_unload, and save the result"
 
 
 def weight_files(folder: Path) -> list[Path]:
     """Raises `ValueError` unless `folder` is a checkpoint that has them all."""
     paths = [folder / name for name in shard_names(folder)]
-    if (folder / _ADAPTER_CONFIG).exists() and not any(path.is_file() for path in paths):
-        raise ValueError(f"{folder} holds an adapter ({_ADAPTER_CONFIG}), not a whole model; {_MERGE_ADAPTER}")
     if not (folder / CONFIG).is_file():
         raise ValueError(f"{folder} has neither {CONFIG} (a checkpoint) nor {MANIFEST} (an engine folder)")
     for path in paths:
@@ -35,30 +30,33 @@ def weight_files(folder: Path) -> list[Path]:
 
 def warn_of_adapter(folder: Path) -> None:
     """Not an error, because a merged model is often published with the adapter that it already includes."""
-    if (folder / _ADAPTER_CONFIG).exists():
+    if (folder / ADAPTER_CONFIG).exists() and not is_adapter_folder(folder):
         logger.warning(
             "%s has an %s beside its weights. logitrt runs the weights alone, while transformers applies the adapter "
-            "if peft is installed. If the weights do not include it yet, %s",
+            "if peft is installed. If the weights do not include it yet, load a folder that has only the adapter",
             folder,
-            _ADAPTER_CONFIG,
-            _MERGE_ADAPTER,
+            ADAPTER_CONFIG,
         )
 
 
-def _read_weight_file(path: Path) -> Mapping[str, Tensor]:
+def read_weight_file(path: Path) -> Mapping[str, Tensor]:
     return read_torch_tensors(path) if path.suffix == ".bin" else read_tensors(path)
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, dequantise: bool = False) -> None:
         paths = weight_files(folder)
         self.config = read_json(folder / CONFIG)
         generation_path = folder / "generation_config.json"
         self.generation_config = read_json(generation_path) if generation_path.exists() else {}
         spec = describe(self.config)
-        tensors = {name: tensor for path in paths for name, tensor in _read_weight_file(path).items()}
-        self.weights = WeightMapping(spec, self.config, tensors)
-        self.spec = self.weights.spec
+        tensors = {name: tensor for path in paths for name, tensor in read_weight_file(path).items()}
+        mapping = WeightMapping(spec, self.config, tensors, dequantise=dequantise)
+        self.spec = mapping.spec
+        self.pieces = mapping.pieces
+        # What the model was saved in. A 4-bit layer does not show that.
+        typical = self.pieces["embedding.weight" if spec.four_bit_group else "layers.0.qkv.weight"]
+        self.stored_dtype = common_dtype(piece.dtype for piece in typical)
 
     def stop_settings(self) -> tuple[list[int], list[str]]:
         """The ids and the strings at which transformers' `generate` would stop."""

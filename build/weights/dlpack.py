@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from logitrt.build.weights.tensors import ArrayTensor, Tensor
+from logitrt.build.weights.tensors import ArrayTensor, Tensor, largest_magnitude
 from logitrt.utils.arrays import STORED_DTYPES, Array
 
 _CPU, _CUDA, _PINNED = 1, 2, 3  # DLPack's device types
@@ -81,6 +81,12 @@ class BorrowedTensor:
         if not on_host._on_host:
             raise ValueError(f"{self.name} cannot be copied from its device; move it to the CPU")
         return np.asarray(on_host).view(self.dtype)
+
+    def largest_magnitude(self) -> float:
+        """The array's own library finds it if it can, so that nothing leaves a GPU. A NaN shows in its extremes."""
+        if not (hasattr(self._array, "min") and hasattr(self._array, "max")):
+            return largest_magnitude(self.map())
+        return float(np.abs([float(self._array.min()), float(self._array.max())]).max())
 
 
 def borrow(name: str, array: Any) -> Tensor:

@@ -12,7 +12,14 @@ from logitrt.build.engine.processor import PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from logitrt.build.engine.tokenizer import NAMED_TEMPLATES, TOKENIZER_CONFIG, TOKENIZER_FILE
 from logitrt.build.families import find_family, takes_images
 from logitrt.build.weights.torch_io import import_torch
-from logitrt.build.weights.weight_files import CONFIG, TORCH_FILE, candidates, shard_names
+from logitrt.build.weights.weight_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    CONFIG,
+    TORCH_FILE,
+    candidates,
+    shard_names,
+)
 from logitrt.utils.files import read_json
 from logitrt.utils.progress import DownloadBar
 
@@ -24,7 +31,7 @@ _SETTINGS = (CONFIG, "generation_config.json", TOKENIZER_FILE, TOKENIZER_CONFIG,
 _SMALL_FILES = (
     *_SETTINGS,
     MANIFEST,
-    "adapter_config.json",
+    ADAPTER_CONFIG,
     "added_tokens.json",
     "merges.txt",
     "special_tokens_map.json",
@@ -52,26 +59,51 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, *, weight
     folder, missing = _download(name, revision, _SMALL_FILES)
     if missing:
         _, missing = _download(name, revision, _SETTINGS, local_files_only=True)
-    if not missing and (folder / CONFIG).exists() and takes_images(read_json(folder / CONFIG)):
-        # With the config, because the hub client warns when nothing matches.
-        _, missing = _download(name, revision, (CONFIG, *PROCESSOR_FILES, PROCESSOR_TEMPLATE))
+    has_config = (folder / CONFIG).exists()
+    has_adapter = (folder / ADAPTER_CONFIG).exists()
+    if not missing and (has_adapter or (has_config and takes_images(read_json(folder / CONFIG)))):
+        # With the configs, because the hub client warns when nothing matches.
+        _, missing = _download(name, revision, (CONFIG, ADAPTER_CONFIG, *PROCESSOR_FILES, PROCESSOR_TEMPLATE))
     if missing:
         logger.warning("%s may not run as published, because some of its settings are not cached. %s", name, missing)
     if not weights:
         return folder
     if is_engine_folder(folder):
         return _download_files(name, revision, read_json(folder / MANIFEST).get("files") or [])
-    if not (folder / CONFIG).exists():
-        return folder  # opening it says what it lacks
+    if not has_config:
+        return _download_adapter(name, revision) if has_adapter else folder  # opening it says what it lacks
     find_family(read_json(folder / CONFIG))  # refuses an unsupported model before the large download
     return _download_weights(name, revision, folder)
 
 
+def locate_adapter(adapter: str | os.PathLike[str]) -> Path:
+    """The folder that holds an adapter. Of a hub name, only the adapter's own two files are downloaded."""
+    name = os.fspath(adapter)
+    path = Path(name).expanduser()
+    if name and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a long name)
+        return path
+    # A bare word is far more likely a mistyped folder than one of the hub's few names without an owner.
+    if not isinstance(adapter, str) or "/" not in name or not _HUB_NAME.fullmatch(name) or path.parent.is_dir():
+        raise ValueError(f"the adapter {name!r:.300} is not a folder; give the one that holds {ADAPTER_CONFIG}")
+    return _download_adapter(name, None)
+
+
+def _download_adapter(name: str, revision: str | None) -> Path:
+    for candidate in ADAPTER_FILES:
+        folder, missing = _download(name, revision, [ADAPTER_CONFIG, candidate])
+        if missing or (folder / candidate).exists():
+            break
+    if missing:
+        raise _not_supplied(name, revision, missing)
+    return folder
+
+
 def _download_weights(name: str, revision: str | None, folder: Path) -> Path:
     """Fetches the first form of the weights that the repository has, and no other."""
+    has_adapter = (folder / ADAPTER_CONFIG).exists()
     first_missing = None
     for candidate in candidates(folder):
-        if candidate == TORCH_FILE and not first_missing:
+        if candidate == TORCH_FILE and not first_missing and not has_adapter:
             import_torch(name)  # refuses before the large download
         # With the config, because the hub client warns when nothing matches.
         folder, missing = _download(name, revision, [CONFIG, glob.escape(candidate)])
@@ -79,6 +111,8 @@ def _download_weights(name: str, revision: str | None, folder: Path) -> Path:
             shards = shard_names(folder)
             return folder if shards == [candidate] else _download_files(name, revision, shards)
         first_missing = first_missing or missing
+    if has_adapter and not first_missing:  # some trainers save the base model's config.json beside the adapter
+        return _download_adapter(name, revision)
     raise _not_supplied(name, revision, first_missing or f"it has none of {', '.join(candidates(folder))}")
 
 

@@ -23,11 +23,14 @@ from logitrt.build.weights.tensors import (
     ConvertedTensor,
     Piece,
     Tensor,
+    UnknownWeightError,
     check_float,
     check_shape,
     in_batches,
+    without_wrappers,
 )
 from logitrt.build.weights.unused import is_harmless
+from logitrt.utils.arrays import Array
 
 # In memory, transformers holds all of a layer's experts in one tensor, and it can save them so.
 _STACKED_EXPERTS = {"up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_proj"}
@@ -35,16 +38,30 @@ _STACKED_EXPERTS = {"up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_
 _FLOAT_KINDS = {"weight": "weight", "bias": "bias", "divisor": "scales"}
 
 
+def _transposed_stack(stack: Tensor) -> Array:
+    return stack.map().swapaxes(1, 2).reshape(-1, stack.shape[1])
+
+
 class WeightMapping:
     """Finds the `pieces` of each of our weights. Names, shapes and dtypes are checked now, and contents read later."""
 
     def __init__(
-        self, spec: ModelSpec, config: dict[str, Any], tensors: Mapping[str, Tensor], *, allow_missing: bool = False
+        self,
+        spec: ModelSpec,
+        config: dict[str, Any],
+        tensors: Mapping[str, Tensor],
+        *,
+        allow_missing: bool = False,
+        dequantise: bool = False,
     ) -> None:
         """With `allow_missing`, rows that `tensors` does not supply get no piece, and are not an error.
 
-        A tensor that no weight needs is always an error, unless it is known to be harmless.
+        A tensor that no weight needs is always an error, unless it is known to be harmless. With `dequantise`, the
+        pieces of a 4-bit checkpoint are those of a float model.
         """
+        self._stored_spec = spec
+        if dequantise:
+            spec = replace(spec, four_bit_group=0, four_bit_reordered=False)
         self.spec = spec  # it changes if the tensors untie the lm_head, or do not scale the activation
         self._allow_missing = allow_missing
         self._names = weight_names(config)
@@ -72,7 +89,7 @@ class WeightMapping:
             return
         named = min(unused) + (f" (and {len(unused) - 1} more)" if len(unused) > 1 else "")
         if self._allow_missing:
-            raise ValueError(f"this model has no weight named {named}")
+            raise UnknownWeightError(f"this model has no weight named {named}")
         raise ValueError(
             f"the checkpoint has the tensor {named}, which its config has no use for, so the results might be wrong; "
             "correct config.json, or remove from the checkpoint what is no part of the model"
@@ -80,6 +97,7 @@ class WeightMapping:
 
     def _normalise(self, hf_name: str) -> str:
         """Spells a checkpoint's name as the family's `WeightNames` does."""
+        hf_name = without_wrappers(hf_name)
         for spelling, replacement in self._names.aliases:
             hf_name = hf_name.replace(spelling, replacement)
         for prefix in (*self._names.outer_prefixes, self._names.prefix):
@@ -132,7 +150,7 @@ class WeightMapping:
             sources = [self._input_order(group, module) for group in hf_groups]
         else:
             sources = [self._source(hf_module, module, kind) for group in hf_groups for hf_module in group]
-        is_layer_matrix = bool(layer) and kind == "weight" and not self.spec.is_four_bit(module)
+        is_layer_matrix = bool(layer) and kind == "weight" and not self._stored_spec.is_four_bit(module)
         pieces = self._concatenate(sources, module, shape, transposed=is_layer_matrix and self._names.transposed)
         if pieces and self._names.qkv_by_head and module == "qkv" and kind != "order":
             return self._deinterleave_qkv(pieces[0])
@@ -180,7 +198,7 @@ class WeightMapping:
         return tensor
 
     def _four_bit_matrix(self, hf_module: str, module: str) -> FourBitMatrix:
-        if self._quantization is None or not self.spec.four_bit_group:
+        if self._quantization is None or not self._stored_spec.four_bit_group:
             raise ValueError(f"the checkpoint has {hf_module} in 4 bits, but config.json has no quantization_config")
         if module in ("embedding", "positions"):
             raise ValueError(f"the checkpoint has {hf_module} in 4 bits; a quantised embedding is not supported")
@@ -194,7 +212,7 @@ class WeightMapping:
                 find=partial(self._take, hf_module),
                 inputs=self.spec.embedding_size if module == "head" else self.spec.matrix_shape(module)[1],
                 quantization=self._quantization,
-                stored_group=self.spec.four_bit_group,
+                stored_group=self._stored_spec.four_bit_group,
             )
         return self._four_bit_matrices[hf_module]
 
@@ -214,9 +232,7 @@ class WeightMapping:
         check_float(stack)
         # As in transformers, only the shape tells. Square matrices are taken as they are.
         if self._names.stacks_may_be_transposed and inputs != outputs and stack.shape == (num_experts, inputs, outputs):
-            transposed = ConvertedTensor(
-                stack.name, shape, stack.dtype, lambda: stack.map().swapaxes(1, 2).reshape(shape)
-            )
+            transposed = ConvertedTensor(stack.name, shape, stack.dtype, partial(_transposed_stack, stack))
             return Piece(at=0, source=transposed, rows=range(rows))
         check_shape(stack, (num_experts, outputs, inputs))
         return Piece(at=0, source=stack, rows=range(rows))

@@ -1,8 +1,9 @@
 """Tensors that are read only when needed, and the pieces of them that make up each of our weights."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,23 @@ import numpy as np
 from logitrt.utils.arrays import DTYPES, Array
 
 _BATCH_ELEMENTS = 2**23
+# torch.compile, FSDP and activation checkpointing may wrap any module, and DistributedDataParallel the whole model.
+_INNER_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+class ShapeError(ValueError):
+    def __init__(self, name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+        super().__init__(name, shape, expected)
+        self.name = name
+        self.shape = shape
+        self.expected = expected
+
+    def __str__(self) -> str:
+        return f"the checkpoint has {self.name} {list(self.shape)}, but its config calls for {list(self.expected)}"
+
+
+class UnknownWeightError(ValueError):
+    """A tensor was given for a weight that the model lacks."""
 
 
 class Tensor(Protocol):
@@ -47,7 +65,7 @@ class ConvertedTensor:
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    read: Callable[[], Array]
+    read: Callable[[], Array]  # no lambda: a weight update is pickled to reach the engine's process
 
     def map(self) -> Array:
         return self.read()
@@ -60,9 +78,34 @@ def check_float(tensor: Tensor) -> None:
 
 def check_shape(tensor: Tensor, shape: tuple[int, ...]) -> None:
     if tensor.shape != shape:
-        raise ValueError(
-            f"the checkpoint has {tensor.name} {list(tensor.shape)}, but its config calls for {list(shape)}"
-        )
+        raise ShapeError(tensor.name, tensor.shape, shape)
+
+
+def check_finite(tensor: Tensor, dtype: str = "float32") -> None:
+    """Refuses a float tensor unless all its values are finite, also after rounding to `dtype`."""
+    measure = getattr(tensor, "largest_magnitude", None)  # one on a GPU can answer without being copied
+    largest = measure() if measure else largest_magnitude(tensor.map())
+    if not math.isfinite(largest):
+        raise ValueError(f"{tensor.name} has values that are not finite")
+    with np.errstate(over="ignore"):
+        if not np.isfinite(np.float32(largest).astype(DTYPES[dtype])):
+            raise ValueError(f"{tensor.name} reaches {largest:.6g}, which is not finite in the engine's {dtype}")
+
+
+def largest_magnitude(array: Array) -> float:
+    """NaN if any value is. NumPy's own maximum of 16-bit floats is many times slower."""
+    # Without its sign, a float's bits order as an integer does, with infinity and then NaN at the top. As signed
+    # integers the positive values come last, and as unsigned ones the negative.
+    size = array.dtype.itemsize
+    without_sign = 2 ** (8 * size - 1) - 1
+    bits = max(int(array.view(f"{kind}{size}").max(initial=0)) & without_sign for kind in "iu")
+    return float(np.array(bits, f"u{size}").view(array.dtype))
+
+
+def without_wrappers(name: str) -> str:
+    """A parameter's name as it was before a trainer wrapped the model."""
+    parts = [part for part in name.split(".") if part not in _INNER_WRAPPERS]
+    return ".".join(dropwhile(lambda part: part == "module", parts))
 
 
 @dataclass(frozen=True)

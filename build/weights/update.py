@@ -4,18 +4,19 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from logitrt.build.adapters.source import open_source
 from logitrt.build.engine.folder import EngineFolder
 from logitrt.build.engine.manifest import Manifest, is_engine_folder
 from logitrt.build.model.spec import ModelSpec
+from logitrt.build.model.stages import weight_dtype
 from logitrt.build.model.vision_spec import VisionSpec
-from logitrt.build.weights.checkpoint import Checkpoint
-from logitrt.build.weights.dlpack import borrow
+from logitrt.build.weights.arrays.spool import take_arrays
 from logitrt.build.weights.mapping import WeightMapping
 from logitrt.build.weights.safetensors_io import StoredTensor, encode_tensors
-from logitrt.build.weights.tensors import Piece, common_dtype, read_pieces
-from logitrt.utils.arrays import Array
+from logitrt.build.weights.tensors import Piece, check_finite, common_dtype, read_pieces
+from logitrt.utils.arrays import DTYPES, Array
 
 Update: TypeAlias = Mapping[str, list[Piece]]  # by our weights' names; rows that no piece covers stay as they are
 
@@ -25,39 +26,34 @@ def full_update(weights: Mapping[str, StoredTensor]) -> Update:
     return {name: [Piece(at=0, source=tensor, rows=range(tensor.shape[0]))] for name, tensor in weights.items()}
 
 
-def read_update(manifest: Manifest, source: object) -> Update:
-    """`source` is a folder that holds every weight, or a mapping from any of their Hugging Face names to arrays."""
+def read_update(manifest: Manifest, source: object, dtype: str = "float32") -> Update:
+    """`source` is a folder that gives every weight, or any of them as a mapping or as (name, array) pairs.
+
+    The names are Hugging Face's. `dtype` is what the engine computes in, and every value must be finite in it.
+    """
     if isinstance(source, str | os.PathLike):
-        folder = Path(source).expanduser().absolute()
-        if not folder.is_dir():
-            raise ValueError(f"{source} is not a folder")
-        if is_engine_folder(folder):
-            engine = EngineFolder(folder)
-            _check_same_model(engine.spec, manifest.spec)
-            return full_update(engine.weights)
-        mapping = Checkpoint(folder).weights
+        spec, update = _read_folder(source)
     else:
-        mapping = _map_arrays(manifest, source)
-    _check_same_model(mapping.spec, manifest.spec)
-    return {name: pieces for name, pieces in mapping.pieces.items() if pieces}
+        mapping = WeightMapping(manifest.spec, manifest.checkpoint_config, take_arrays(source), allow_missing=True)
+        spec = mapping.spec
+        update = {name: pieces for name, pieces in mapping.pieces.items() if pieces}
+    _check_same_model(spec, manifest.spec)
+    for name, pieces in update.items():
+        for tensor in {id(piece.source): piece.source for piece in pieces}.values():
+            if tensor.dtype in DTYPES.values():
+                check_finite(tensor, weight_dtype(name, dtype))
+    return update
 
 
-def _map_arrays(manifest: Manifest, arrays: object) -> WeightMapping:
-    if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(name, str) for name in arrays):
-        raise ValueError("new weights must be a checkpoint folder, or a mapping of at least one name to an array")
-    tensors = {name: borrow(name, array) for name, array in arrays.items()}
-    return WeightMapping(manifest.spec, _checkpoint_config(manifest), tensors, allow_missing=True)
-
-
-def _checkpoint_config(manifest: Manifest) -> dict[str, Any]:
-    if manifest.config:
-        return manifest.config
-    # The earliest engine folders hold no config. There were three families then, and the spec tells them apart.
-    if manifest.spec.learned_positions:
-        return {"model_type": "gpt2"}
-    if manifest.spec.norm == "layer":
-        return {"model_type": "gpt_neox"}
-    return {"model_type": "llama"}
+def _read_folder(path: str | os.PathLike[str]) -> tuple[ModelSpec, Update]:
+    folder = Path(path).expanduser().absolute()
+    if not folder.is_dir():
+        raise ValueError(f"{path} is not a folder")
+    if is_engine_folder(folder):
+        engine = EngineFolder(folder)
+        return engine.spec, full_update(engine.weights)
+    checkpoint = open_source(folder).read()
+    return checkpoint.spec, checkpoint.pieces
 
 
 def _check_same_model(new: ModelSpec | VisionSpec, running: ModelSpec | VisionSpec, part: str = "") -> None:

@@ -1,4 +1,4 @@
-"""Which files of a checkpoint hold its weights. The order of preference is transformers'."""
+"""Which files of a checkpoint or an adapter hold its weights. The order of preference is transformers' and PEFT's."""
 
 from pathlib import Path
 
@@ -7,6 +7,8 @@ from logitrt.utils.files import read_json
 CONFIG = "config.json"
 SAFETENSORS_FILE = "model.safetensors"
 TORCH_FILE = "pytorch_model.bin"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _INDEX_SUFFIX = ".index.json"
 
 
@@ -33,6 +35,11 @@ def shard_names(folder: Path) -> list[str]:
     if not weight_map or not isinstance(weight_map, dict) or not all(map(_is_inside_folder, weight_map.values())):
         raise ValueError(f"{folder / name} needs a weight_map that names files in the model's folder")
     return sorted(set(weight_map.values()))
+
+
+def is_adapter_folder(folder: Path) -> bool:
+    """A merged model is often published with the adapter that it already includes, so whole weights come first."""
+    return (folder / ADAPTER_CONFIG).exists() and not any((folder / name).exists() for name in candidates(folder))
 
 
 def _is_inside_folder(name: object) -> bool:

@@ -9,8 +9,10 @@ import huggingface_hub.constants
 import huggingface_hub.errors
 import pytest
 
+from logitrt.build.adapters.load import read_adapter
 from logitrt.build.builder import build_engine, open_model
 from logitrt.build.weights.hub import locate
+from support.adapters import save_adapter
 from support.checkpoints import edit_json, save_as_torch
 from support.hub import NAME, serving
 
@@ -43,6 +45,21 @@ def test_only_the_files_that_matter_are_downloaded(hub, checkpoint):
     assert open_model(NAME).path == open_model(checkpoint).path
     tokenizer = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja", TEMPLATE}
     assert hub.fetched == {"config.json", "generation_config.json", "model.safetensors", *tokenizer}
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+@pytest.mark.parametrize("weight_file", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_is_downloaded_without_its_trainers_state(hub, checkpoint, tmp_path, weight_file, has_config):
+    saving = {"safe_serialization": weight_file.endswith("safetensors")}
+    hub.folder = save_adapter(checkpoint, tmp_path / "adapter", saving=saving)
+    (hub.folder / "optimizer.pt").write_text("large")
+    if has_config:
+        (hub.folder / "config.json").write_bytes((checkpoint / "config.json").read_bytes())
+    manifest = open_model(checkpoint).manifest
+    assert read_adapter(manifest, NAME, max_rank=4).digest == read_adapter(manifest, hub.folder, max_rank=4).digest
+    assert hub.fetched == {"adapter_config.json", weight_file}
+    assert open_model(NAME).path == open_model(hub.folder).path
+    assert "optimizer.pt" not in hub.fetched
 
 
 @pytest.mark.parametrize("num_shards", [1, 2])

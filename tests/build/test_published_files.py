@@ -117,7 +117,7 @@ def test_an_adapter_is_never_passed_over_in_silence(checkpoint, caplog):
         open_model(checkpoint)
         assert "transformers applies the adapter" in caplog.text
     (checkpoint / "model.safetensors").rename(checkpoint / "adapter_model.safetensors")
-    with pytest.raises(ValueError, match=r"holds an adapter.*merge_and_unload"):
+    with pytest.raises(ValueError, match=r"cannot use the adapter.*names no base model"):
         open_model(checkpoint)
 
 

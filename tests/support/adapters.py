@@ -4,7 +4,9 @@ import warnings
 from pathlib import Path
 
 from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
+from support.checkpoints import edit_json
 from support.four_bit import TWIN
 
 
@@ -54,12 +56,23 @@ def save_adapter(checkpoint, folder, seed=0, *, prepare=None, dtype="float32", s
     with warnings.catch_warnings(action="ignore"):  # PEFT remarks on Conv1D layers and on tied embeddings
         model = peft.get_peft_model(model, peft.LoraConfig(**settings | lora_config))
         with torch.no_grad():
-            for parameter in model.parameters():
-                if parameter.requires_grad:
+            for name, parameter in model.named_parameters():
+                # PEFT takes the name of a dense MLP's linear to mean the experts' too.
+                is_unasked = ".experts." in name and not {"target_modules", "target_parameters"} & lora_config.keys()
+                if parameter.requires_grad and not is_unasked:
                     parameter.add_(0.1 * torch.randn_like(parameter))
         model.peft_config["default"].base_model_name_or_path = str(checkpoint)
         model.to(getattr(torch, dtype)).save_pretrained(folder, **saving or {})
     return Path(folder)
+
+
+def edit_adapter(folder, change=None, **settings):
+    """`change` edits the dict of its tensors, and `settings` go into its config."""
+    edit_json(folder / "adapter_config.json", **settings)
+    if change:
+        tensors = {name: array.copy() for name, array in load_file(folder / "adapter_model.safetensors").items()}
+        change(tensors)
+        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
 def peft_model(checkpoint, adapter_folder, *, prepare=None):

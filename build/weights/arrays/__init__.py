@@ -1,0 +1,1 @@
+"""Weights that a trainer hands over in memory."""
