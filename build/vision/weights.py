@@ -19,7 +19,7 @@ def tower_pieces(
 ) -> list[Piece]:
     """The pieces of our weight `name`. `take` looks up one of `hf_names`, and gives None for one that may be absent."""
     name = name.removeprefix(VISION_PREFIX)
-    parts = _hf_parts(names, name)
+    parts = tower_names(names, name)
     part_shape = (shape[0] // len(parts), *shape[1:])
     transposed = name in names.transposed
     pieces = []
@@ -42,7 +42,7 @@ def tower_pieces(
     return pieces
 
 
-def _hf_parts(names: TowerNames, name: str) -> list[str]:
+def tower_names(names: TowerNames, name: str) -> list[str]:
     """The checkpoint's tensors that lie one below another in ours."""
     if name in names.tensors:
         return [names.tensors[name]]

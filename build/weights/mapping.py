@@ -14,7 +14,7 @@ import numpy as np
 from logitrt.build.families import weight_names
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.model.vision_spec import VISION_PREFIX
-from logitrt.build.vision.weights import tower_pieces
+from logitrt.build.vision.weights import tower_names, tower_pieces
 from logitrt.build.weights.dlpack import BorrowedTensor
 from logitrt.build.weights.four_bit import FourBitMatrix
 from logitrt.build.weights.quantization import read_quantization
@@ -155,6 +155,20 @@ class WeightMapping:
         if pieces and self._names.qkv_by_head and module == "qkv" and kind != "order":
             return self._deinterleave_qkv(pieces[0])
         return pieces
+
+    def hf_names(self, name: str) -> list[tuple[str, int]]:
+        """The checkpoint's tensors that lie one below another in our weight `name`, each with its number of rows."""
+        num_rows = self.spec.weight_shapes[name][0]
+        if self._names.tower and name.startswith(VISION_PREFIX):
+            parts = tower_names(self._names.tower, name.removeprefix(VISION_PREFIX))
+            return [(part, num_rows // len(parts)) for part in parts]
+        *layer, module, kind = name.split(".")
+        prefix = "" if module == "head" else "".join(self._names.outer_prefixes) or self._names.prefix
+        groups = self._hf_modules(prefix + (self._names.layer.format(layer[1]) if layer else ""), module)
+        if kind == "order":  # one for each group
+            return [(f"{group[0]}.g_idx", num_rows // len(groups)) for group in groups]
+        parts = [f"{hf_module}.{_FLOAT_KINDS.get(kind, 'qweight')}" for group in groups for hf_module in group]
+        return list(zip(parts, self._rows_by_source(module, num_rows, len(parts)), strict=True))
 
     def _hf_modules(self, hf_prefix: str, module: str) -> list[list[str]]:
         """The checkpoint's modules that make up one of ours: a list for each expert, or a single list."""

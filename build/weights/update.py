@@ -68,6 +68,18 @@ def _check_same_model(new: ModelSpec | VisionSpec, running: ModelSpec | VisionSp
             )
 
 
+def checkpoint_names(manifest: Manifest, name: str, rows: Array) -> list[str]:
+    """The names under which an update gives some rows of our weight `name`. `rows` is a mask."""
+    mapping = WeightMapping(manifest.spec, manifest.checkpoint_config, {}, allow_missing=True)
+    hf_names = []
+    at = 0
+    for hf_name, num_rows in mapping.hf_names(name):
+        if rows[at : at + num_rows].any():
+            hf_names.append(hf_name)
+        at += num_rows
+    return hf_names
+
+
 def is_partial(update: Update, weights: Mapping[str, StoredTensor]) -> bool:
     return any(_keeps_old_rows(tensor, update.get(name, [])) for name, tensor in weights.items())
 

@@ -180,10 +180,13 @@ def test_new_weights_at_an_old_path_get_a_new_engine(open_llm, checkpoint, tiny,
 
 def test_an_adapter_that_changes_during_the_build_is_not_cached(tiny, tmp_path, monkeypatch):
     adapter = save_adapter(tiny(), tmp_path, seed=77)
+
+    def save_meanwhile(tokenizer, manifest, draft):
+        edit_adapter(adapter, lora_alpha=1)
+        return manifest
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "logitrt.build.builder._default_dtype", lambda _: edit_adapter(adapter, lora_alpha=1) or "float16"
-        )
+        patch.setattr("logitrt.build.builder._save_tokenizer", save_meanwhile)
         with pytest.raises(ValueError, match="changed while it was being merged"):
             open_model(adapter)
 
@@ -241,5 +244,5 @@ def test_what_merging_refuses(tiny, tmp_path):
         edit_adapter(adapter, change, **settings)
         with pytest.raises(ValueError, match=f"cannot use the adapter .*{said}"):
             open_model(adapter)
-    with pytest.raises(ValueError, match="lora_bias is not supported for .* no bias"):
+    with pytest.raises(ValueError, match=r"lora_bias is not supported for .* no bias"):
         open_model(save_adapter(tiny(), tmp_path / "biased", lora_bias=True))

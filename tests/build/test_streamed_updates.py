@@ -9,7 +9,7 @@ import torch
 
 from logitrt.build.builder import open_model
 from logitrt.build.weights.tensors import ArrayTensor, check_finite, largest_magnitude, read_pieces
-from logitrt.build.weights.update import read_update
+from logitrt.build.weights.update import checkpoint_names, read_update
 from logitrt.utils.arrays import DTYPES
 from support.adapters import base_model
 from support.checkpoints import edit_weights
@@ -105,6 +105,16 @@ def test_the_largest_magnitude_is_numpys(dtype):
             array[3, 2] = bad
             with pytest.raises(ValueError, match="not finite"):
                 check_finite(ArrayTensor("weight", array))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen2-gptq", "qwen3-moe-dense-layers"])
+def test_rows_are_named_as_in_the_checkpoint(tiny, name):
+    manifest = open_model(tiny(name)).manifest
+    for weight, pieces in read_update(manifest, tiny(name)).items():
+        rows = np.zeros(manifest.spec.weight_shapes[weight][0], bool)
+        rows[pieces[-1].at] = True
+        [named] = checkpoint_names(manifest, weight, rows)
+        assert named.endswith(pieces[-1].source.name)
 
 
 def test_an_update_with_converted_tensors_can_reach_another_process(vision_checkpoint):
