@@ -200,25 +200,21 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   int rows[2] = {tile.rows[lane / 4], tile.rows[lane / 4 + 8]};
   if (tile_index >= plan->num_tiles) return;
 
-  auto overlaps = [&](const SlotPart& part) {
-    return part.first_output < first_output + CHUNK && first_output < part.end_output;
-  };
-  SlotPart own_parts[MAX_PARTS];
-  bool has_work = false;
+  parts += slot * parts_per_slot;
+  u32 own_parts = 0;  // a bit for each part that overlaps the chunk
 #pragma unroll
   for (int index = 0; index < MAX_PARTS; ++index) {
-    own_parts[index] = parts[slot * parts_per_slot + index];
-    has_work |= overlaps(own_parts[index]);
+    SlotPart part = parts[index];
+    own_parts |= ((part.first_output < first_output + CHUNK) & (first_output < part.end_output)) << index;
   }
-  if (!has_work) return;
+  if (!own_parts) return;
 
   int column = first_output + lane % 4 * 8;
   Run<8> results[2] = {load_eight(out, outputs, rows[0], column), load_eight(out, outputs, rows[1], column)};
   float sums[4][4] = {};
-#pragma unroll
-  for (int index = 0; index < MAX_PARTS; ++index) {
-    const SlotPart& part = own_parts[index];
-    if (!overlaps(part)) continue;
+#pragma unroll 1
+  for (; own_parts; own_parts &= own_parts - 1) {
+    SlotPart part = parts[__ffs(own_parts) - 1];
     int length = part.end_output - part.first_output;
     const Scalar* b = matrices + slot * elements_per_slot + (i64)part.b_at * MATRIX_UNIT;
 #pragma unroll 1

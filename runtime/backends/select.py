@@ -21,7 +21,7 @@ from logitrt.plugins.cuda.driver import (
     keeping_current_context,
 )
 from logitrt.runtime.backends.base import Executor
-from logitrt.runtime.backends.determinism import check_determinism
+from logitrt.runtime.backends.determinism import check_adapter_determinism, check_determinism
 from logitrt.runtime.backends.gpu.checks.stages import AccuracyError
 from logitrt.runtime.backends.gpu.cublas import CublasStages
 from logitrt.runtime.backends.gpu.executor import GpuExecutor
@@ -156,6 +156,7 @@ def _open_on_gpu(backend: str, engine: EngineFolder, options: EngineOptions) -> 
             raise AccuracyError(f"the {backend} back end gives wrong values on {device.gpu.name}: {error}") from None
         if options.deterministic:
             check_determinism(executor, engine.spec.vocab_size, backend)
+            check_adapter_determinism(executor, engine.spec, backend)
         on_failure.pop_all()
     return executor
 
@@ -168,6 +169,7 @@ def _open(backend: str, engine: EngineFolder, options: EngineOptions) -> Executo
     executor = OnnxRuntimeExecutor(engine, options)
     if options.deterministic:
         check_determinism(executor, engine.spec.vocab_size, backend)
+        check_adapter_determinism(executor, engine.spec, backend)
     return executor
 
 

@@ -109,7 +109,7 @@ def test_host_kernel_tests_pass_under_address_sanitizer():
     # Left out: thousands of launches along one path, and families whose kernels others use too.
     families = "(gemma3 or olmo2 or norm-after or alibi or mixtral-gptq or depth-scaled)"
     slow = "follow_the_processed or asking_for_processed or half_precision or test_guided or results_equal_a_fresh"
-    slow += " or published_towers or test_gpu_images or (attention_sees and (gemma3 or large))"
+    slow += " or published_towers or test_gpu_images or (attention_sees and (gemma3 or large)) or test_gpu_adapters"
     run_under_address_sanitizer("-k", f"not ({slow}) and (not families_match or {families})")
 
 
