@@ -1,7 +1,9 @@
 """The API key."""
 
+import base64
 import hashlib
 import hmac
+from contextlib import suppress
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -30,8 +32,18 @@ class ApiKeyMiddleware:
 
     def _has_key(self, scope: Scope) -> bool:
         authorization = dict(scope["headers"]).get(b"authorization", b"")
-        scheme, _, key = authorization.partition(b" ")
-        return hmac.compare_digest(_hash(key.strip()), self._key_hash) and scheme.lower() == b"bearer"
+        return hmac.compare_digest(_hash(_key_in(authorization)), self._key_hash)
+
+
+def _key_in(authorization: bytes) -> bytes:
+    """A client that cannot set a header, as TRL's cannot, gives the key as the password in the server's URL."""
+    scheme, _, credentials = authorization.partition(b" ")
+    if scheme.lower() == b"bearer":
+        return credentials.strip()
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            return base64.b64decode(credentials.strip(), validate=True).partition(b":")[2]
+    return b""  # which is never the key
 
 
 def _hash(key: bytes) -> bytes:

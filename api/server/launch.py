@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import FrameType
@@ -18,6 +19,7 @@ from starlette.types import ASGIApp
 
 from logitrt.api.engine.handle import EngineHandle
 from logitrt.api.engine.loading import engine_options, open_engine
+from logitrt.api.errors import EngineError
 from logitrt.api.server.app import build_app
 from logitrt.api.server.connections import MAX_IDLE_SECONDS, Connection, SlowClients
 from logitrt.api.server.limits import MAX_WORKER_THREADS
@@ -46,9 +48,9 @@ def run_server(
         )
         try:
             slow_clients = SlowClients(settings.client_timeout, metrics.record_dropped_client)
-            metrics.watch(engine, slow_clients)
             served = ServedModel(engine, settings)
-            served.tokenizer.warm_up()
+            metrics.watch(engine, slow_clients, served.adapters.loaded)
+            served.warm_up()
             app = build_app(served, metrics)
             sys.setswitchinterval(_GIL_SWITCH_SECONDS)
             gc.freeze()  # or each full collection would stop every client, to look through all that we have imported
@@ -111,6 +113,10 @@ class _HttpServer(PooledServer):
         loop = asyncio.get_running_loop()
         loop.call_later(self._settings.shutdown_timeout, lambda: self._engine.shutdown(wait=False))
         loop.call_later(self._settings.shutdown_timeout + _SECONDS_TO_SEND_ERRORS, self._drop_clients)
+        control = self._engine.control
+        if control.is_paused or control.is_sleeping or control.needs_weights:  # so no request would ever finish
+            with suppress(EngineError):
+                control.pause("abort")
         await super().shutdown(sockets)
 
     def _drop_clients(self) -> None:

@@ -1,6 +1,6 @@
 """Prometheus metrics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -88,11 +88,13 @@ class Metrics:
     def record_answer_length(self, num_tokens: int) -> None:
         self._answer_length.observe(num_tokens)
 
-    def watch(self, engine: EngineHandle, slow_clients: SlowClients) -> None:
-        """Adds the figures that these two keep themselves."""
+    def watch(self, engine: EngineHandle, slow_clients: SlowClients, adapters: Sized = ()) -> None:
+        """Adds the figures that these keep themselves."""
         self.registry.register(_EngineCollector(engine))
         held = Gauge("logitrt_slow_client_bytes", "Memory held for clients to send or read", registry=self.registry)
         held.set_function(lambda: slow_clients.held_bytes)
+        loaded = Gauge("logitrt_loaded_adapters", "LoRA adapters that a request can name", registry=self.registry)
+        loaded.set_function(lambda: len(adapters))
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(f"logitrt_{name}", description, labels, registry=self.registry)
@@ -114,6 +116,8 @@ class _EngineCollector(Collector):
         for name, key, description in _GAUGES:
             yield GaugeMetricFamily(f"logitrt_{name}", description, stats[key])
 
+        yield GaugeMetricFamily("logitrt_paused", "1 while the engine is paused", self._engine.control.is_paused)
+        yield GaugeMetricFamily("logitrt_sleeping", "1 while the engine sleeps", self._engine.control.is_sleeping)
         stalled = self._engine.load.seconds_without_progress
         yield GaugeMetricFamily(
             "logitrt_seconds_without_progress", "How long the engine's work has stood still", stalled

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Discriminator, Field, Tag
 from logitrt.api.scoring.options import ScoreOptions, SelectedIds
 from logitrt.api.server import limits
 from logitrt.api.server.protocol.base import BaseRequest, NumTopLogprobs, TextOrIds, TextOrIdsList, requires_one_of
+from logitrt.api.server.protocol.generation import Label
 from logitrt.api.server.protocol.images import ImageContext
 from logitrt.api.server.protocol.messages import Messages, TemplateFields
 
@@ -49,6 +50,7 @@ class ScoreRequest(BaseRequest, TemplateFields):
     add_special_tokens: bool = True  # but with `messages`, only if it is given: the template writes its own
     window: int | None = None
     stride: int | None = None
+    cache_salt: Label | None = None
 
     def to_score_options(self, token_ids: SelectedIds | None) -> ScoreOptions:
         """`token_ids` are those of that field, or of `tokens`."""
@@ -73,3 +75,4 @@ class ChooseRequest(BaseRequest):
     method: str = "token_length_normalized"
     end: str | None = None
     add_special_tokens: bool = True
+    cache_salt: Label | None = None

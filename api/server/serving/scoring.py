@@ -23,13 +23,13 @@ from logitrt.utils.cancellation import run_in_thread
 async def score(model: ServedModel, request: ScoreRequest, cleanup: ExitStack) -> bytes:
     job = await model.prepare(partial(prepare_score, model, request), images_in(request), cleanup)
     await _run(model, job, cleanup)
-    return await run_in_thread(_encode_scores, model.name, job)
+    return await run_in_thread(_encode_scores, model.name_in_answer(request.model), job)
 
 
 async def choose(model: ServedModel, request: ChooseRequest, cleanup: ExitStack) -> bytes:
     job = await model.prepare(partial(prepare_choose, model, request), images_in(request), cleanup)
     await _run(model, job, cleanup)
-    return await run_in_thread(_encode_choices, model.name, request, job)
+    return await run_in_thread(_encode_choices, model.name_in_answer(request.model), request, job)
 
 
 async def _run(model: ServedModel, job: ScoringJob[Any], cleanup: ExitStack) -> None:

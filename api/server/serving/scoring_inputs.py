@@ -44,6 +44,7 @@ def prepare_choose(model: ServedModel, request: ChooseRequest) -> ScoringJob[lis
         method=request.method,
         end=request.end,
         add_special_tokens=request.add_special_tokens,
+        **_adapter_and_salt(model, request),
     )
 
 
@@ -73,7 +74,8 @@ def _prepare_sequences(model: ServedModel, request: ScoreRequest, sequences: Any
         _check_text(model, "sequences", text, has_window=has_window)
     contexts, is_shared = given_contexts(request.context)
     contexts = _checked_contexts(model, contexts, [len(texts) if is_shared else 1] * len(contexts), has_window)
-    return model.engine.prepare_score(sequences, contexts[0] if is_shared else contexts, _options(model, request))
+    context = contexts[0] if is_shared else contexts
+    return model.engine.prepare_score(sequences, context, _options(model, request), **_adapter_and_salt(model, request))
 
 
 def _prepare_turns(model: ServedModel, request: ScoreRequest) -> ScoringJob[list[ChatScore]]:
@@ -87,7 +89,12 @@ def _prepare_turns(model: ServedModel, request: ScoreRequest) -> ScoringJob[list
         conversation_limits.add(messages, request, max(1, num_turns))
     has_window = request.window is not None
     chats = [_guarded(model, "messages", messages, request, has_window) for messages in conversations]
-    return model.engine.prepare_score_chat(chats, request.turns, _options(model, request))
+    options = _options(model, request)
+    return model.engine.prepare_score_chat(chats, request.turns, options, **_adapter_and_salt(model, request))
+
+
+def _adapter_and_salt(model: ServedModel, request: ScoreRequest | ChooseRequest) -> dict[str, Any]:
+    return {"lora_request": model.lora_request(request.model), "cache_salt": request.cache_salt}
 
 
 def _options(model: ServedModel, request: ScoreRequest) -> ScoreOptions:

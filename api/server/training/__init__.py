@@ -1,0 +1,1 @@
+"""The routes that RL and distillation trainers use, under vLLM's names."""
