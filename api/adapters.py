@@ -13,7 +13,7 @@ from logitrt.api.inputs import validation
 from logitrt.api.inputs.model_info import ModelInfo
 from logitrt.api.lora import LoRARequest
 from logitrt.build.adapters.load import read_adapter
-from logitrt.build.weights.hub import locate
+from logitrt.build.weights.hub import locate_adapter
 from logitrt.plugins.lora.adapter import Adapter
 from logitrt.runtime.config import DEFAULT_MAX_LORA_RANK
 from logitrt.utils.files import digest, hash_file, read_json
@@ -65,8 +65,8 @@ class AdapterCache:
                 folder_lock = self._folder_locks.setdefault(folder, threading.RLock())
             with folder_lock:  # so that threads that want one adapter read it once
                 return self._read(folder)
-        except (ValueError, OSError) as error:
-            raise ValueError(f"cannot use the adapter {request.lora_name!r:.80}: {error}") from None
+        except OSError as error:
+            raise ValueError(f"cannot read the adapter {request.path!r:.300}: {error}") from None
 
     def pin(self, name: str, path: str | os.PathLike[str]) -> PinnedLoRARequest:
         return PinnedLoRARequest(name, 1, path, adapter=self.get(LoRARequest(name, 1, path)))
@@ -136,11 +136,6 @@ def arguments_for_adapter(path: str | os.PathLike[str] | None) -> dict[str, Any]
     # Reading the adapter says what is wrong with a config that has no ranks.
     rank = max((rank for rank in ranks if validation.is_integer(rank)), default=DEFAULT_MAX_LORA_RANK)
     return {"enable_lora": True, "max_loras": 1, "max_lora_rank": max(rank, 1)}
-
-
-def locate_adapter(path: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """The folder that holds an adapter. A hub name is downloaded."""
-    return locate(path, revision)
 
 
 def _content_of(folder: Path) -> str:

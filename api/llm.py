@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -127,15 +127,17 @@ class LLM(GenerationMethods, ScoringMethods, TrainerMethods):
         """How many weight updates have taken effect. Every result carries the version that computed it."""
         return self._engine.weight_version
 
-    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> int:
+    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]) -> int:
         """Replaces some or all of the weights, empties the cache, and returns the new `weight_version`.
 
-        Requests made before this call finish on the old weights, and later ones wait for the new. An update that is
-        refused changes nothing.
+        Requests made before this call finish on the old weights, and later ones wait for the new. After `pause`, it
+        applies at once, and requests under way go on with the new weights. An update that is refused changes nothing.
 
         Args:
-            source: A checkpoint or engine folder of the same architecture. Or a mapping from Hugging Face's names to
-                NumPy or DLPack arrays, such as `model.state_dict()` or any part of it.
+            source: A checkpoint, adapter or engine folder of the same architecture. Or NumPy or DLPack arrays under
+                Hugging Face's names, as a mapping or as (name, array) pairs: `model.state_dict()`,
+                `model.named_parameters()` or any part of them. A generator may reuse its buffer, and nothing changes
+                unless it runs to its end. Weights that are not finite in the engine's dtype are refused.
         """
         update = self._engine.prepare_update(source)
         return self._engine.update_weights(update).result()

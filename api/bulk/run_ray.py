@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from logitrt.api.adapters import PinnedLoRARequest, locate_adapter
+from logitrt.api.adapters import PinnedLoRARequest
 from logitrt.api.bulk import cluster
 from logitrt.api.bulk.batches import check_takes_images
 from logitrt.api.bulk.progress.bar import rows_bar
@@ -49,7 +49,7 @@ def score_on_ray(
         manifest, tokenizer = read_model(model, revision=llm_options["revision"], tokenizer=llm_options["tokenizer"])
         check_takes_images(manifest.spec, settings.columns)
         if lora := settings.lora:  # the workers get its weights, and need not see its folder
-            adapter = read_adapter(manifest, locate_adapter(lora.lora_path), max_rank=llm_options["max_lora_rank"])
+            adapter = read_adapter(manifest, lora.lora_path, max_rank=llm_options["max_lora_rank"])
             settings = replace(settings, lora=PinnedLoRARequest(lora.name, lora.adapter_id, lora.path, adapter=adapter))
         store = _open_store(plan, folders, settings, manifest, tokenizer, llm_options)
         if store.note.released_columns:

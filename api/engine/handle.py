@@ -1,7 +1,7 @@
 """The one interface through which `LLM`, the server, bulk scoring and lm-eval use a running model."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -233,10 +233,10 @@ class EngineHandle:
         job.prepare()
         return job
 
-    def prepare_update(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> Update:
+    def prepare_update(self, source: str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]) -> Update:
         """Checks new weights against the model, for `update_weights`. Nothing changes yet."""
         self.check_process()
-        return read_update(self.model_info.manifest, source)
+        return read_update(self.model_info.manifest, source, self.dtype)
 
     def update_weights(self, update: Update) -> Future[int]:
         """The future gives the new version. Earlier jobs finish on the old weights, and later ones wait for the new."""

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from logitrt.api.adapters import arguments_for_adapter, locate_adapter
+from logitrt.api.adapters import arguments_for_adapter
 from logitrt.api.engine.loading import llm_arguments
 from logitrt.api.inputs import validation
 from logitrt.api.llm import LLM
 from logitrt.build.options import check_backend_and_dtype
-from logitrt.build.weights.hub import locate
+from logitrt.build.weights.hub import locate, locate_adapter
 
 logger = logging.getLogger(__name__)
 
@@ -147,7 +147,7 @@ def find_adapter(
         return None
     try:
         is_local = not isinstance(source, str) or Path(source).expanduser().exists()
-        folder = locate_adapter(source, revision if peft and not is_local else None)
+        folder = locate(source, revision) if peft and revision and not is_local else locate_adapter(source)
     except ValueError as error:
         raise ValueError(f"{'peft' if peft else 'lora_local_path'}: {error}") from None
     return FoundAdapter(os.fspath(source), folder, "" if is_local else folder.name)

@@ -4,8 +4,10 @@ import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pytest
 
@@ -14,6 +16,7 @@ from logitrt.api import adapters
 from logitrt.api.adapters import AdapterCache, arguments_for_adapter
 from logitrt.api.scoring.tasks import score as score_task
 from support.adapters import base_model, peft_logprobs, peft_model, save_adapter
+from support.hub import NAME, serving
 
 TOLERANCE = 1e-3
 CONTEXT = [5, 9, 14, 21]
@@ -183,6 +186,18 @@ def test_an_adapter_is_parsed_once_and_the_cache_is_bounded(tuned, tmp_path, rea
     assert (len(reads), small.num_bytes) == (4, cache.num_bytes)
 
 
+def test_a_hub_name_is_asked_about_once(tuned, tmp_path, monkeypatch):
+    request = LoRARequest("a", 1, NAME)
+    with serving(tuned.folders[1]) as hub:
+        download = partial(huggingface_hub.snapshot_download, endpoint=hub.url, cache_dir=tmp_path, token=False)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        assert_score(tuned.models[1], tuned.llm.score(SCORED, context=CONTEXT, lora_request=request))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    assert_score(tuned.models[1], tuned.llm.score(SCORED, context=CONTEXT[1:], lora_request=request))
+
+
 def test_the_spellings_of_both_engines():
     requests = [
         LoRARequest("a", 0, "folder", "hf"),
@@ -213,9 +228,9 @@ def test_refusals(tuned, llm, tiny, tmp_path):
     for request, message in [
         ([first], "2 sequences but lora_request has 1"),
         (first.path, "must be a LoRARequest"),
-        (LoRARequest("lost", 1, tmp_path / "nowhere"), "'lost'.*nowhere"),
-        (LoRARequest("whole", 1, tiny()), "'whole'.*adapter_config.json"),
-        (LoRARequest("wide", 1, wide), "'wide'.*max_lora_rank"),
+        (LoRARequest("lost", 1, tmp_path / "nowhere"), "nowhere"),
+        (LoRARequest("whole", 1, tiny()), "adapter_config.json"),
+        (LoRARequest("wide", 1, wide), "wide.*max_lora_rank"),
     ]:
         with pytest.raises(ValueError, match=message):
             tuned.llm.score([SCORED] * 2, lora_request=request)

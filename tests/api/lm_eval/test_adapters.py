@@ -6,6 +6,7 @@ import pytest
 from logitrt.api.lm_eval import LogitrtLM
 from support.adapters import save_adapter
 from support.lm_eval_requests import generate, open_hf, requests
+from support.marks import long_except
 
 
 @pytest.fixture(scope="module")
@@ -13,8 +14,10 @@ def adapter(tiny, tmp_path_factory):
     return str(save_adapter(tiny(), tmp_path_factory.mktemp("adapter"), r=20))
 
 
-@pytest.mark.parametrize("name", ["peft", "lora_local_path"])
-def test_results_are_those_of_hf(open_lm, tiny, adapter, name):
+@pytest.mark.parametrize("name", long_except(["peft", "lora_local_path"], "peft"))
+def test_results_are_those_of_hf(open_lm, tiny, adapter, name, monkeypatch):
+    # With `peft`, `hf` cuts the embedding's padding rows, which the model gives some probability.
+    monkeypatch.setattr("transformers.PreTrainedModel.resize_token_embeddings", lambda *_: None)
     theirs = open_hf(tiny(), peft=adapter, max_length=8)
     ours = open_lm(tiny(), max_length=8, max_lora_rank=16, **{name: adapter})
     pairs = requests(("The capital", " of"), ("A river", " is"))
