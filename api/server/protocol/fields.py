@@ -58,7 +58,9 @@ REFUSED_IN_CHAT = {
 
 def field_statuses(request_type: type["BaseRequest"]) -> dict[str, FieldStatus]:
     """A field that is not listed is refused too, but with no reason."""
-    statuses: dict[str, FieldStatus] = dict.fromkeys(request_type.refused_fields, "refused")
+    statuses: dict[str, FieldStatus] = {}
     for name, field in request_type.model_fields.items():
         statuses[name] = "ignored" if IGNORED in field.metadata else "works"
+    for name in request_type.refused_fields:
+        statuses[name] = "refused"
     return statuses

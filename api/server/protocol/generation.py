@@ -10,6 +10,7 @@ from logitrt.api.server.errors import ApiError
 from logitrt.api.server.protocol.base import (
     BaseRequest,
     Ignored,
+    NumTopLogprobs,
     StrictModel,
     TextOrIds,
     TextOrIdsList,
@@ -33,7 +34,7 @@ from logitrt.api.server.protocol.messages import ChatFields, Messages
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_CHARACTERS)]
 StopStrings = StopString | Annotated[list[StopString], Field(fail_fast=True, max_length=limits.MAX_STOP_STRINGS)]
 ListedIds = Annotated[TokenIds, Field(max_length=limits.MAX_LISTED_IDS)]
-NumLogprobs = Annotated[int, Field(ge=-1, le=limits.MAX_TOP_LOGPROBS)]  # -1 is the whole vocabulary
+NumLogprobs = NumTopLogprobs | Literal[-1]  # -1 is the whole vocabulary
 Label = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
@@ -144,6 +145,7 @@ class CompletionRequest(GenerationRequest):
     logprobs: NumLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True
+    suffix: Literal[""] | None = None
 
     def to_sampling_params(self) -> SamplingParams:
         prompt_counts = (self.prompt_logprobs, self.logprobs if self.echo else None)
@@ -169,17 +171,18 @@ class ChatCompletionRequest(GenerationRequest, ChatFields):
     add_special_tokens: bool = False  # the template writes its own
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
+    store: Literal[False] | None = None
     echo: bool = False
     include_reasoning: bool = True
     return_prompt_text: bool = False
 
     modalities: Annotated[Annotated[list[Literal["text"]], Field(fail_fast=True)] | None, IGNORED] = None
     prediction: Ignored = None
-    prompt_cache_key: Ignored = None
+    prompt_cache_key: Annotated[str | None, IGNORED] = None
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
-    safety_identifier: Ignored = None
-    service_tier: Ignored = None
+    safety_identifier: Annotated[str | None, IGNORED] = None
+    service_tier: Annotated[str | None, IGNORED] = None
 
     def to_sampling_params(self) -> SamplingParams:
         return SamplingParams(
