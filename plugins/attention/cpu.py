@@ -86,7 +86,8 @@ class Attention:
             is_broken = ~np.isfinite(kv[:, 1])
             kv[:, 0][is_broken] = np.nan
             kv[:, 1][is_broken] = 0
-            attended = self._attend(self._numpy_attend_tiles, queries, kv, pool)
+            careful = self._attend(self._numpy_attend_tiles, queries, kv, pool)
+            attended = np.where(np.isnan(attended), careful, attended)  # so other sequences keep their bits
         return attended.reshape(num_tokens, -1)
 
     def _norm_qk(self, heads: Array, weight: Array) -> None:

@@ -30,12 +30,12 @@ Value = TypeVar("Value")
 
 
 class TermInputs(NamedTuple, Generic[Value]):
-    """The inputs for one term `x @ a @ b` of one linear. By default they are empty, and change no row."""
+    """The inputs for one term `x @ a.T @ b.T` of one linear. By default they are empty, and change no row."""
 
-    a: Value  # float32 [tiles, chunks, inputs, CHUNK]
-    b: Value  # float32 [tiles, blocks, rank, block width]
+    a: Value  # float32 [tiles, chunks, CHUNK, inputs]
+    b: Value  # float32 [tiles, blocks, block width, rank]
     tile_rows: Value  # int32 [tiles, 1, height]: rows of `x`. A tile that is not full repeats its last
-    block_chunks: Value  # int32 [tiles, blocks, height, rank / CHUNK]: which rows of `x @ a` each block multiplies
+    block_chunks: Value  # int32 [tiles, blocks, height, rank / CHUNK]: which rows of `x @ a.T` each block multiplies
     ranks_shape: Value  # int64 [4]: tiles, blocks, height and rank
     row_blocks: Value  # int32 [adapted rows, blocks]: which rows of the second product make up each row's term
     rows: Value  # int64 [adapted rows, 1]: where those terms are added
@@ -87,8 +87,8 @@ class _Stack:
     def __init__(self, term: str, layout: _Layout, capacity: int) -> None:
         self.layout = layout
         self.names = input_names(term)
-        self.a = np.empty((capacity, layout.num_chunks, layout.num_inputs, CHUNK), np.float32)
-        self.b = np.empty((capacity, len(layout.first_chunks), layout.rank, layout.block_width), np.float32)
+        self.a = np.empty((capacity, layout.num_chunks, CHUNK, layout.num_inputs), np.float32)
+        self.b = np.empty((capacity, len(layout.first_chunks), layout.block_width, layout.rank), np.float32)
 
     def write(self, place: int, parts: Sequence[LoraPart]) -> None:
         width = self.layout.block_width
@@ -97,11 +97,9 @@ class _Stack:
         for part in parts:
             rank = len(part.a)
             blocks = slice(part.at // width, (part.at + len(part.b)) // width)
-            self.b[place, blocks, :rank] = part.b.reshape(-1, width, rank).transpose(0, 2, 1)
+            self.b[place, blocks, :, :rank] = part.b.reshape(-1, width, rank)
             for first_chunk in set(self.layout.first_chunks[blocks]):
-                for chunk, first_rank in enumerate(range(0, rank, CHUNK), first_chunk):
-                    ranks = part.a[first_rank : first_rank + CHUNK]
-                    self.a[place, chunk, :, : len(ranks)] = ranks.T
+                self.a[place, first_chunk:].reshape(-1, self.layout.num_inputs)[:rank] = part.a
 
 
 class AdapterBank:

@@ -32,9 +32,12 @@ SUITES = (
     "bulk_files",
     "everyday",
     "images",
+    "adapters",
+    "teacher",
+    "sleep",
 )
 PARTS = ("everyday-chat", "everyday-document", "everyday-compare")
-GPU_ONLY = ("steps", "kernels")
+GPU_ONLY = ("steps", "kernels", "sleep")
 CPU_BY_DEFAULT = ("evaluation", "bulk_files")
 
 
@@ -77,7 +80,7 @@ def _hardware(device: str) -> str:
 @click.option("--json", "json_path", type=Path, help="Also write the rows to this file.")
 @click.option("--chart", "chart_path", type=Path, help="Also draw them, as SVG or PNG.")
 @click.option("--shape", type=click.Choice(list(SHAPES)), default="1b", show_default=True, help="On a GPU.")
-@click.option("--quick", is_flag=True, help="On a GPU: steps and kernels, on auto's back end, scoring a tenth as much.")
+@click.option("--quick", is_flag=True, help="On a GPU: steps, kernels and sleep, on auto's back end, scoring less.")
 @click.option("--tokens", type=click.IntRange(min=4), help="The length of everyday's document and of its comparison.")
 @click.option("--profile", is_flag=True, help="Print each kernel's time and the device's idle time, after any SUITES.")
 def main(

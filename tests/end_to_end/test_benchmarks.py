@@ -55,14 +55,31 @@ def test_the_everyday_suite_runs_whole_or_in_part(tiny, tmp_path, monkeypatch, s
     assert "8 turns" in rows[0]["work"] and all("1,200 tokens" in row["work"] for row in rows[1:])
 
 
-@pytest.mark.long
-def test_the_images_suite_runs(tmp_path, monkeypatch):
+def rows_of(arguments, folder, monkeypatch):
     monkeypatch.setenv("LOGITRT_LOG_LEVEL", "INFO")
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    model = save_vision_checkpoint(tmp_path / "model", "smolvlm")
-    arguments = ["images", "--device", "cpu", "--image-model", model, "--rounds", 1, "--json", tmp_path / "rows.json"]
+    arguments = [*arguments, "--rounds", 1, "--json", folder / "rows.json"]
     CliRunner().invoke(command.main, list(map(str, arguments)), catch_exceptions=False)
-    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    return json.loads((folder / "rows.json").read_text())["rows"]
+
+
+@pytest.mark.needs_compiler
+def test_the_sleep_suite_runs_on_the_emulator(tiny, tmp_path, monkeypatch):
+    freed, woken = rows_of(["sleep", "--device", "emulator", "--model", tiny(), "--quick"], tmp_path, monkeypatch)
+    assert (freed["unit"], freed["target"], woken["unit"]) == ("MiB", 0.9, "s") and woken["ratio"] > 0
+
+
+@pytest.mark.long
+def test_the_adapters_suite_runs(tiny, tmp_path, monkeypatch):
+    *speeds, accuracy = rows_of(["adapters", "--device", "cpu", "--model", tiny()], tmp_path, monkeypatch)
+    assert len(speeds) == 6 and all(row["ratio"] > 0 for row in speeds)
+    assert speeds[0]["work"].endswith("decode 16, 4 adapters") and accuracy["ratio"] > 1
+
+
+@pytest.mark.long
+def test_the_images_suite_runs(tmp_path, monkeypatch):
+    model = save_vision_checkpoint(tmp_path / "model", "smolvlm")
+    rows = rows_of(["images", "--device", "cpu", "--image-model", model], tmp_path, monkeypatch)
     assert [row["target"] for row in rows] == [10, 1] and all(row["ratio"] > 0 for row in rows)
 
 
