@@ -25,7 +25,7 @@ def save_adapters(checkpoint, folder, ranks=(3, 8, 20)):
 
 
 def crowd(adapters):
-    """Every adapter, and none, meets the same prompts. Those share their start, so only the adapter keeps them apart."""
+    """Every adapter, and none, meets the same prompts, so only the adapter keeps them apart in the cache."""
     start = random_ids(20)
     prompts = [start + random_ids(count, seed=count) for count in (9, 1, 4)]
     return zip(*[(prompt, adapter) for prompt in prompts for adapter in [*adapters, None]], strict=True)
