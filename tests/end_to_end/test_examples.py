@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 import transformers
 from scipy.special import softmax
 
 import logitrt
+from logitrt import LLM
 from support import checkpoints
 from support.reference import reference
 
@@ -169,8 +171,41 @@ def test_what_quantising_cost(run, file_of, tiny, tmp_path):
     assert kl.mean() > 0.01 and numbers_in(lines) == pytest.approx(expected, rel=1e-3)
 
 
+def test_in_the_rl_loop_rescoring_gives_a_ratio_of_exactly_1_and_the_engine_follows_the_trainer(
+    run, model, monkeypatch
+):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    policy = load(model, dtype=torch.float32)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: policy)
+    generate, score = LLM.generate, LLM.score
+    sampled, rescored = [], []
+
+    def watched_generate(*arguments):
+        result = generate(*arguments)
+        sampled.append([output.token_logprobs for output in result.outputs])
+        return result
+
+    def checked_score(llm, answers, context):
+        scores = score(llm, answers, context=context)
+        ids = torch.tensor([context + answer for answer in answers])
+        rows = policy(ids).logits.detach().double().log_softmax(-1)[:, len(context) - 1 : -1]
+        rescored.append([each.logprobs for each in scores])
+        np.testing.assert_allclose(rescored[-1], rows.gather(-1, ids[:, len(context) :, None])[..., 0], atol=1e-4)
+        return scores
+
+    monkeypatch.setattr(LLM, "generate", watched_generate)
+    monkeypatch.setattr(LLM, "score", checked_score)
+    lines = run("rl_loop.py", model, 3)
+    assert np.array_equal(rescored[::2], sampled) and len(lines) == 3
+    assert np.abs(np.subtract(rescored[1::2], sampled)).max(axis=(1, 2)).min() > 1e-3  # each update shows
+    for version, line in enumerate(lines, 1):
+        _, lowest, highest, gain = numbers_in([line])
+        assert line.startswith(f"version {version}:") and lowest == highest == 1 and gain > 0 and "-" not in line
+
+
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
 def test_each_example_is_short_tested_and_linked_from_the_manual(name):
-    assert len((ROOT / "examples" / name).read_text(encoding="utf-8").splitlines()) <= 20
+    page, max_lines = ("training.md", 40) if name == "rl_loop.py" else ("scoring.md", 20)
+    assert len((ROOT / "examples" / name).read_text(encoding="utf-8").splitlines()) <= max_lines
     assert f'run("{name}"' in Path(__file__).read_text(encoding="utf-8")
-    assert f"(../examples/{name})" in (ROOT / "docs/scoring.md").read_text(encoding="utf-8")
+    assert f"(../examples/{name})" in (ROOT / "docs" / page).read_text(encoding="utf-8")
