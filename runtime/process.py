@@ -9,10 +9,12 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from logitrt.build.engine.folder import EngineFolder
+from logitrt.build.weights.update import checkpoint_names
 from logitrt.runtime.adapter_transfer import AdapterReceiver, AdapterSender
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.backends.select import open_executor
@@ -50,7 +52,7 @@ class InprocClient:
         self._scheduler = Scheduler(
             self.limits, engine.spec.vocab_size, reuse=options.reuse, image_features=self.executor.image_features
         )
-        self._missing_weights = MissingWeights(engine.spec.weight_shapes, lambda name, rows: [name])
+        self._missing_weights = MissingWeights(engine.spec.weight_shapes, partial(checkpoint_names, engine.manifest))
         self.first_stats = self._scheduler.take_outputs().stats
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
 

@@ -54,6 +54,14 @@ def make_random_call(harness, rng):
         harness.call("update_weights", update, mode="wait")
 
 
+def update_in_mid_answer(harness, rng, longest):
+    """Random calls seldom do, since so many of them wait for the answers or end them."""
+    harness.add([1, 2, 0, 1], max_tokens=min(10, longest - 4), **SCORED)
+    run(harness, rng.integers(1, 6))
+    harness.call("pause", False, mode="keep")
+    harness.call("update_weights", fake_update(), mode="wait")
+
+
 @pytest.mark.parametrize(
     ("image_kind", "seeds"),
     [
@@ -71,17 +79,17 @@ def test_under_random_calls_every_answer_is_that_of_the_version_that_it_names(mo
         rng = np.random.default_rng(seed)
         harness = random_harness(seed, rng, span, loras=int(rng.integers(3)))
         longest = min(harness.executor.limits.kv_tokens, 40)
-        for _ in range(20):
+        for _ in range(16):
             for _ in range(rng.choice([0, 1, 2])):
                 add_random_request(harness, rng, longest, images)
-            if rng.random() < 0.2:  # few of the random ones last long enough to meet an update
-                harness.add([1, 2], max_tokens=longest - 2, **SCORED)
             if harness.requests and rng.random() < 0.1:
                 harness.core.receive(Cancel([int(rng.integers(len(harness.requests)))]))
             harness.executor.fail_next |= rng.random() < 0.004
             run(harness, rng.integers(8))
-            if rng.random() < 0.5:
+            if rng.random() < 0.25:
                 make_random_call(harness, rng)
+            elif harness.scheduler.idle or rng.random() < 0.3:
+                update_in_mid_answer(harness, rng, longest)
             if rng.random() < 0.7:
                 harness.call("wake_up")
                 harness.call("resume")
