@@ -9,7 +9,7 @@ from logitrt.api.engine.load import Load
 from logitrt.plugins.logprobs.records import LogprobSpec
 from logitrt.runtime.messages import Cancel, EngineOutputs, EngineState, ErrorCode, Reply
 from support.fake_executor import WEIGHT_ROWS, fake_adapter, fake_update
-from support.scheduler import Harness
+from support.scheduler import REFUSALS, Harness
 from support.traffic import IMAGE_KINDS, add_random_request, random_harness
 
 SCORED = {"prompt_logprob_spec": LogprobSpec(top=2)}
@@ -97,9 +97,10 @@ def test_under_random_calls_every_answer_is_that_of_the_version_that_it_names(mo
         harness.call("update_weights", fake_update(), mode="wait")
         harness.call("resume")
         harness.drain()
-        seen.update(finish.error.code if finish.error else finish.reason for finish in harness.finishes.values())
+        seen.update(finish.reason for finish in harness.finishes.values())
+        seen["refused"] += sum(each.error.code in REFUSALS for each in harness.finishes.values() if each.error)
         seen["several versions"] += sum(len(set(versions)) > 1 for versions in harness.versions.values())
-    for name in ("length", "cancelled", "several versions", ErrorCode.WEIGHTS_MISSING):
+    for name in ("length", "cancelled", "several versions", "refused"):
         assert seen[name] > len(seeds) / 6, seen
 
 
