@@ -97,6 +97,18 @@ def test_a_stream_notes_each_tokens_version(open_llm, tiny):
         assert_each_token_is_its_versions(output, rows)
 
 
+@pytest.mark.long
+def test_on_each_back_end_an_answer_with_penalties_goes_on_after_a_deep_sleep(open_anywhere, tiny):
+    llm = open_anywhere(tiny(), max_num_tokens=24, max_batch_size=4)
+    (result,) = start_for_a_few_steps(llm.engine, llm.engine.prepare_generate([IDS], sampling(presence_penalty=2)))
+    llm.sleep(level=2)
+    llm.wake_up()
+    llm.update_weights(tiny(seed=1))
+    llm.resume()
+    rows = {0: lambda ids: reference(tiny(), ids), 1: lambda ids: reference(tiny(seed=1), ids)}
+    assert_each_token_is_its_versions(result.result().outputs[0], rows)
+
+
 def test_an_abort_keeps_the_tokens_so_far(open_llm, tiny):
     llm = open_llm(tiny(), max_num_tokens=24)
     (result,) = start_for_a_few_steps(llm.engine, llm.engine.prepare_generate([IDS], sampling()))
