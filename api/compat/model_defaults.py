@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from logitrt.build.adapters.source import open_source
 from logitrt.build.weights.hub import locate
+from logitrt.build.weights.weight_files import is_adapter_folder
 from logitrt.utils.files import read_json
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -26,7 +28,7 @@ def sampling_defaults(
         raise ValueError(f"override_generation_config cannot honour {min(unknown)}")
     config: dict[str, Any] = {}
     if source != "vllm":
-        folder = locate(model, revision, weights=False) if source == "auto" else Path(source).expanduser()
+        folder = _checkpoint_folder(model, revision) if source == "auto" else Path(source).expanduser()
         path = folder / _GENERATION_CONFIG
         if path.exists():
             config = read_json(path)
@@ -36,6 +38,12 @@ def sampling_defaults(
             )
     config |= overrides
     return {ours: config[theirs] for theirs, ours in SAMPLING_FIELDS.items() if config.get(theirs) is not None}
+
+
+def _checkpoint_folder(model: str | os.PathLike[str], revision: str | None) -> Path:
+    """For an adapter, that of its base model."""
+    folder = locate(model, revision, weights=False)
+    return open_source(locate(model, revision)).folder if is_adapter_folder(folder) else folder
 
 
 def read_chat_template(name: str, given: str | os.PathLike[str] | None) -> str | None:

@@ -11,8 +11,10 @@ from PIL import Image
 
 from logitrt import EngineError
 from logitrt.vllm import LLM, EngineArgs, FlexibleArgumentParser, SamplingParams, TextPrompt, TokensPrompt
+from logitrt.vllm.lora.request import LoRARequest
 from logitrt.vllm.sampling_params import GuidedDecodingParams, StructuredOutputsParams
-from support.checkpoints import VOCAB
+from support.adapters import peft_model, save_adapter
+from support.checkpoints import CONFIGS, VOCAB
 from support.reference import random_ids, reference
 from support.vision_models import VISION_MODELS
 
@@ -99,6 +101,22 @@ def test_a_generation_config_applies_only_without_sampling_params(open_vllm, che
         open_vllm(checkpoint, generation_config=str(checkpoint / "nowhere"))
 
 
+def test_a_merged_adapter_has_its_base_models_generation_config(open_vllm, checkpoint, tmp_path):
+    adapter = save_adapter(checkpoint, tmp_path / "adapter")
+    (checkpoint / "generation_config.json").write_text('{"max_new_tokens": 3}')
+    assert open_vllm(adapter).get_default_sampling_params() == SamplingParams(max_tokens=3)
+
+
+def test_quantization_may_name_what_the_checkpoint_is(open_vllm, tiny):
+    name = next(
+        name for name, config in CONFIGS.items() if config.get("quantization_config", {}).get("quant_method") == "awq"
+    )
+    for method in ("awq", "awq_marlin"):
+        assert open_vllm(tiny(name), quantization=method).generate([5])[0].finished
+    with pytest.raises(ValueError, match="quantization='gptq'"):
+        open_vllm(tiny(name), quantization="gptq")
+
+
 def test_processed_logprobs_follow_the_temperature_and_the_allowed_tokens(open_vllm, tiny):
     llm = open_vllm(tiny(), logprobs_mode="processed_logprobs")
     prompt, allowed = random_ids(5), [7, 90, 300]
@@ -156,6 +174,22 @@ def test_a_prompt_is_truncated_to_a_length_or_to_the_models(open_vllm, tiny):
     assert result.prompt_token_ids == prompt[-3:]
     with pytest.raises(ValueError, match="padding"):
         llm.generate(prompt, tokenization_kwargs={"padding": True})
+
+
+def test_each_prompt_has_its_adapter(open_vllm, tiny, tmp_path):
+    import torch
+
+    adapter = LoRARequest("a", 1, str(save_adapter(tiny(), tmp_path / "adapter")))
+    llm = open_vllm(tiny(), enable_lora=True, max_loras=1, max_cpu_loras=2, max_lora_rank=8)
+    prompt = random_ids(6)
+    params = SamplingParams(max_tokens=1, prompt_logprobs=2)
+    plain, adapted = llm.generate([prompt] * 2, params, lora_request=[None, adapter])
+    with torch.no_grad():
+        rows = peft_model(tiny(), adapter.path)(torch.tensor([prompt[:-1]])).logits[0].log_softmax(-1).numpy()
+    assert_actual_first(adapted.prompt_logprobs[1:], prompt[1:], rows, 2)
+    assert_actual_first(plain.prompt_logprobs[1:], prompt[1:], reference(tiny(), prompt[:-1]), 2)
+    assert (plain.lora_request, adapted.lora_request) == (None, adapter)
+    assert llm.chat(HELLO, params, lora_request=adapter)[0].lora_request == adapter
 
 
 def test_a_trainers_cycle_of_sleep_and_tags(open_vllm, tiny):
