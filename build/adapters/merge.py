@@ -4,7 +4,6 @@ A changed weight is computed when it is read, and stays in float32: rounding it 
 """
 
 import copy
-import logging
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,8 +19,6 @@ from logitrt.build.weights.checkpoint import Checkpoint
 from logitrt.build.weights.tensors import ArrayTensor, ConvertedTensor, Piece, check_finite, read_pieces
 from logitrt.utils.arrays import DTYPES, Array
 from logitrt.utils.files import read_json
-
-logger = logging.getLogger("logitrt")
 
 _EMBEDDING = "embedding.weight"
 _HEAD = "head.weight"
@@ -51,12 +48,7 @@ class MergedCheckpoint(Checkpoint):
         super().__init__(base, dequantise=True)
         if (adapter / "generation_config.json").exists():
             self.generation_config = read_json(adapter / "generation_config.json")
-        if self.config.pop("quantization_config", None):
-            logger.warning(
-                "merging %s dequantises its 4-bit base model, which then takes the memory of a float one; "
-                "to keep the 4 bits, load the base with enable_lora and pass the adapter as a lora_request",
-                adapter,
-            )
+        self.config.pop("quantization_config", None)
         with naming_adapter(adapter):
             self._check_copies_are_stored()
             self._resize_vocabulary()
@@ -92,8 +84,9 @@ class MergedCheckpoint(Checkpoint):
         if self.spec.tied_head and changes[_HEAD].token_rows is None:
             changes[_HEAD].token_rows = changes[_EMBEDDING].token_rows
         for name, pieces in place_tensors(self.spec, self.config, adapter.trained_copies).items():
-            changes[name].replaced = changes[name].replaced + pieces if name not in (_EMBEDDING, _HEAD) else pieces
-        if self.spec.tied_head and adapter.config.ensure_weight_tying:
+            copied = {piece.at for piece in pieces}
+            changes[name].replaced = [piece for piece in changes[name].replaced if piece.at not in copied] + pieces
+        if self.spec.tied_head and adapter.config.ensure_weight_tying and changes[_EMBEDDING].replaced:
             changes[_HEAD].replaced = changes[_EMBEDDING].replaced
         for name, low_ranks in place_low_ranks(self.spec, self.config, adapter.low_ranks).items():
             changes[name].low_ranks = low_ranks

@@ -1,5 +1,6 @@
 """What an engine is built from: a checkpoint, alone or with an adapter to merge."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,11 @@ from logitrt.build.engine.processor import PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from logitrt.build.engine.tokenizer import HfTokenizer, files_read, has_vocabulary, load_tokenizer, tokenizer_files
 from logitrt.build.weights.checkpoint import Checkpoint, weight_files
 from logitrt.build.weights.hub import locate
+from logitrt.build.weights.quantization import read_quantization
 from logitrt.build.weights.weight_files import CONFIG, is_adapter_folder
+from logitrt.utils.files import read_json
+
+logger = logging.getLogger("logitrt")
 
 
 class Source:
@@ -45,6 +50,12 @@ class AdapterSource(Source):
             super().__init__(_locate_base(AdapterConfig(adapter)))
         if any((adapter / name).exists() for name in PROCESSOR_FILES):
             self.processor_folder = adapter
+        if read_json(self.folder / CONFIG).get("quantization_config"):
+            logger.warning(
+                "merging %s dequantises its base model, which then takes the memory of a float one; "
+                "to keep its 4 bits, load the base with enable_lora and pass the adapter as a lora_request",
+                adapter,
+            )
 
     def _read_adapter_content(self) -> list[Any]:
         return _entries(self._adapter, adapter_files(self._adapter))
@@ -88,8 +99,10 @@ def _locate_base(config: AdapterConfig) -> Path:
     is_local = Path(config.base_model).expanduser().is_dir()
     try:
         base = locate(config.base_model, None if is_local else config.revision)
+        if is_engine_folder(base) or is_adapter_folder(base):
+            raise ValueError(f"{config.base_model} is not a checkpoint")
+        weight_files(base)
+        read_quantization(read_json(base / CONFIG).get("quantization_config"))  # QLoRA's is often bitsandbytes'
     except ValueError as error:
         raise ValueError(f"its base model cannot be loaded ({error}); {advice}") from None
-    if is_engine_folder(base) or is_adapter_folder(base):
-        raise ValueError(f"its base model {config.base_model} is not a checkpoint; {advice}")
     return base

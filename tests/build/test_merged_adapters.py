@@ -117,8 +117,11 @@ def test_a_tied_head_is_copied_only_when_it_must_be(tiny, tmp_path):
 
 
 def test_dequantising_is_announced(tiny, tmp_path, caplog):
-    assert not open_model(save_adapter(tiny("mistral-awq"), tmp_path)).spec.four_bit_group
-    assert "dequantises" in caplog.text
+    adapter = save_adapter(tiny("mistral-awq"), tmp_path)
+    for _ in ("built", "from the cache"):
+        caplog.clear()
+        assert not open_model(adapter).spec.four_bit_group
+        assert "dequantises" in caplog.text
 
 
 @long
