@@ -56,7 +56,8 @@ def as_api_error(error: Exception, unavailable_reason: str | None) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail, headers=error.headers)
     if isinstance(error, ContextLengthError):
-        return ApiError(400, str(error), code="context_length_exceeded")
+        # Some clients look for the code, and others for these words, which OpenAI and vLLM both use.
+        return ApiError(400, f"the maximum context length is exceeded: {error}", code="context_length_exceeded")
     if isinstance(error, ValueError):
         return ApiError(400, str(error))
     if isinstance(error, EngineError):

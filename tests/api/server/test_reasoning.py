@@ -16,8 +16,8 @@ from support.wire import events, joined, post
 
 USER = [{"role": "user", "content": "Is <think> a tag?"}]
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
-CALL = '<tool_call>{"name": "now"}</tool_call>'
-THOUGHT = f"So é {CALL} or </th"
+CALL = '<tool_call>{"name":"now"}</tool_call>'
+THOUGHT = "é[TOOL_CALLS]now{} or </th"  # it ponders a call, and starts a marker
 ANSWER = f"\nIt is. {CALL}"
 
 
@@ -117,6 +117,7 @@ def test_reasoning_comes_apart_from_the_answer(tmp_path, kind, is_opened):
         assert post(ask.client, "/v1/chat/completions", 400, **body)["error"]["param"] == "structured_outputs"
 
 
+@pytest.mark.long
 def test_a_prompt_may_turn_reasoning_off_or_continue_it(tmp_path):
     with replying(tmp_path, "added", "<think>Hi</think>!", enable_thinking=False) as ask:
         assert parts(ask()) == (None, "<think>Hi</think>!", 0)

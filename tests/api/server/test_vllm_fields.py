@@ -134,9 +134,9 @@ def test_openais_types_read_a_chat_answer(served):
 
 @pytest.mark.parametrize("text", ["the river " * POSITIONS, "the river " * 50_000], ids=["long", "huge"])
 def test_an_overlong_prompt_has_openais_code(served, text):
-    with openai.OpenAI(base_url=f"{served.http.base_url}/v1", api_key="none") as client:
-        with pytest.raises(openai.BadRequestError) as raised:
-            client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": text}])
+    client = openai.OpenAI(base_url=f"{served.http.base_url}/v1", api_key="none")
+    with client, pytest.raises(openai.BadRequestError, match="maximum context length") as raised:
+        client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": text}])
     assert raised.value.code == "context_length_exceeded"
     assert ask(served, COMPLETIONS, 400, prompt=text)["error"]["code"] == "context_length_exceeded"
     for max_tokens, length in ((5, POSITIONS - 1), (0, POSITIONS)):
@@ -302,6 +302,7 @@ def test_a_client_can_do_without_the_tokenizers_files(served):
     assert str(served.folder) not in response.text
 
 
+@pytest.mark.long
 def test_an_adapters_name_is_a_model(tiny, tmp_path, open_llm):
     import torch
 
