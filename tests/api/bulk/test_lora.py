@@ -1,7 +1,9 @@
 """`--lora`, against PEFT. A run has one adapter from its first row to its last."""
 
 import json
+import pickle
 import shutil
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -88,3 +90,21 @@ def test_the_generate_command(tiny, saved, reference, flags):
     command = ["generate", str(tiny()), "The", "--lora", str(saved[0]), "--json", "--logprobs", "0", *flags]
     result = json.loads(CliRunner().invoke(main, [*command, "--max-tokens", "3", "--backend", "onnxruntime"]).stdout)
     assert result["cumulative_logprob"] == expected_sum(reference, result["prompt_token_ids"], result["token_ids"])
+
+
+@pytest.mark.long
+def test_a_ray_worker_needs_no_adapter_folder(run, adapter, reference, tmp_path, monkeypatch):
+    """No cluster is started: the worker runs here, from a pickle as it would there."""
+    from logitrt.api.bulk import cluster
+
+    def score_here(rows, _, config, __):
+        shutil.rmtree(adapter)
+        yield cluster.ScoringWorker(pickle.loads(pickle.dumps(config)))(pa.Table.from_pylist(list(rows)))
+
+    monkeypatch.setattr(cluster, "connected", nullcontext)
+    monkeypatch.setattr(cluster, "scored_blocks", score_here)
+    monkeypatch.setattr(cluster, "results_in_order", lambda paths: iter(pq.read_table(*paths)["result"].to_pylist()))
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "a.jsonl").write_text(jsonl(ROWS))
+    run("in", "-o", "out", "--ray", "--lora", adapter, *PER_TOKEN)
+    assert_rows(reference, pq.read_table(tmp_path / "out" / "a.parquet").to_pylist())
