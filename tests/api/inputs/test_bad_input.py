@@ -146,7 +146,7 @@ def test_a_nan_fails_only_the_request_that_met_it(open_llm, tiny, checkpoint, sa
         ({"max_batch_size": 0}, "max_batch_size"),
         ({"max_seq_len": POSITIONS + 1}, "max_seq_len is 321"),
         ({"revision": "main"}, "revision"),
-        ({"kv_cache_config": {}}, "kv_cache_config"),
+        ({"kv_cache_config": 0.5}, "kv_cache_config"),
         ({"tokenizer": 5}, "tokenizer=5"),
     ],
 )
