@@ -19,7 +19,7 @@ from support.vision_models import VISION_MODELS
 Q = "base_model.model.model.layers.1.self_attn.q_proj"
 A = f"{Q}.lora_A.weight"
 B = f"{Q}.lora_B.weight"
-QUICK = ("llama", "gpt2", "falcon-new-decoder")
+QUICK = ("llama", "falcon-new-decoder")
 FLOAT_MODELS = [name for name, settings in checkpoints.CONFIGS.items() if "quantization_config" not in settings]
 
 
@@ -57,9 +57,8 @@ def test_parts_lie_on_the_fused_linears(tiny, tmp_path, name):
     assert_parts_are_pefts_change(tiny(name), save_adapter(tiny(name), tmp_path / "adapter", **patterns), tmp_path)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * bool(i)) for i, name in enumerate(VISION_MODELS)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", VISION_MODELS)
 def test_a_vision_models_tower_may_have_only_an_untrained_adapter(vision_checkpoint, tmp_path, name):
     base = vision_checkpoint(name)
     adapter = save_adapter(base, tmp_path / "adapter", target_modules="all-linear")

@@ -62,7 +62,7 @@ CASES = {
     "Monteclora": ("llama", {"monteclora_config": {}}),
     "MiCA": ("llama", {"init_lora_weights": "mica"}),
 }
-QUICK = ("chosen layers", "DoRA on Conv1D", "biases", "tied tokens", "a copy of a tied embedding", "4-bit experts")
+QUICK = ("DoRA on Conv1D", "a copy of a tied embedding", "4-bit experts")
 
 
 def assert_like_peft(llm, model, ids=IDS):
@@ -84,7 +84,8 @@ def test_every_family(open_llm, tiny, tmp_path, name):
     assert_like_peft(open_llm(adapter), peft_model(tiny(name), adapter))
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[long] * bool(i)) for i, name in enumerate(VISION_MODELS)])
+@long
+@pytest.mark.parametrize("name", VISION_MODELS)
 def test_a_vision_tower_is_merged_too(vision_checkpoint, tmp_path, name):
     base = vision_checkpoint(name)
     adapter = save_adapter(base, tmp_path / "adapter", target_modules="all-linear")
@@ -194,6 +195,7 @@ def test_an_adapter_that_changes_during_the_build_is_not_cached(tiny, tmp_path, 
             open_model(adapter)
 
 
+@long
 def test_an_adapter_is_a_weight_update(open_llm, tiny, tmp_path):
     llm = open_llm(tiny())
     adapter = save_adapter(tiny(), tmp_path, use_dora=True)
