@@ -99,7 +99,9 @@ def test_each_row_gets_its_own_adapter_as_in_peft(tiny, tmp_path, name):
     plain = (None, reference(tiny(name), ids))
     small = saved(tiny(name), tmp_path / "small", ids, 1)
     large = saved(tiny(name), tmp_path / "large", ids, 2, r=33, rank_pattern={"k_proj": 3})
-    few = saved(tiny(name), tmp_path / "few", ids, 3, exclude_modules=r".*(\.0\..*|k_proj|gate_proj|c_fc)")
+    # In a mixture of experts, PEFT refuses to part the gate from the up projection.
+    gate = "" if "moe" in name or "mixtral" in name else "|gate_proj"
+    few = saved(tiny(name), tmp_path / "few", ids, 3, exclude_modules=rf".*(\.0\..*|k_proj|c_fc{gate})")
     adapters, expected = zip(small, plain, large, few, small, strict=True)
     assert np.abs(small[1] - plain[1]).max() > 0.1
     with open_executor(tiny(name)) as executor:
