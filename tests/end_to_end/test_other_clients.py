@@ -4,7 +4,6 @@ Only lm-eval is in the `dev` extra. The test of a client that is not installed i
 """
 
 import json
-import os
 import subprocess
 import sys
 
@@ -40,9 +39,10 @@ def _only_our_server(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
-def test_lm_eval_with_its_remote_tokenizer(server, tiny, tmp_path):
+def test_lm_eval_with_its_remote_tokenizer(server, tiny, tmp_path, monkeypatch):
     from lm_eval.models.openai_completions import LocalCompletionsAPI
 
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)  # for completions; `auth_token` is only for the tokenizer
     ours = LocalCompletionsAPI(model="tiny", base_url=f"{server.url}/v1/completions", auth_token=KEY)
     assert ours.tokenizer_backend == "remote"
     peer = through_transformers(str(tiny()), str(tiny()), dtype="float32", device="cpu")
@@ -146,7 +146,7 @@ def test_guidellm_runs_a_benchmark(server, tiny, tmp_path, route):
     command += ["--tokenizer", f"kind=huggingface_auto,model={tiny()}", "--profile", "kind=concurrent,streams=2"]
     command += ["--data", "kind=synthetic_text,prompt_tokens=20,output_tokens=7"]
     command += ["--constraint", "kind=max_requests,count=6", "--output", "kind=json,path=report.json"]
-    run = subprocess.run(command, cwd=tmp_path, env=os.environ, capture_output=True, text=True, timeout=600)
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
     requests = json.loads((tmp_path / "report.json").read_text())["benchmarks"][0]["requests"]
     assert not requests["errored"] and len(requests["successful"]) == 6
