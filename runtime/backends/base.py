@@ -109,7 +109,7 @@ class Executor(Protocol):
 
         Level 1 keeps the weights on the host, and level 2 drops them. `update_weights` works asleep too. After level 2,
         the caller runs no step until updates, before or after `wake_up`, have written every weight.
-        If it raises `ValueError` or `MemoryError`, nothing has changed.
+        If it raises `ValueError` or `MemoryError`, nothing has changed. Level 2 may follow level 1 directly.
         """
 
     def wake_up(self) -> None:
