@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,6 +53,31 @@ _HEADER_WORDS = num_words(STEP_HEADER)
 STEP_STRUCTS = {"Token": TOKEN, "TokenExtra": TOKEN_EXTRA, "TableEdit": TABLE_EDIT, "StepHeader": STEP_HEADER}
 
 
+NO_STATE = -1  # as a source: the sequence starts from zeros. As a target: its last state is not kept
+
+
+class StepStates(NamedTuple):
+    """Where the recurrent layers' states come from and go. A state slot holds one for every such layer.
+
+    A sequence may write the slot that it reads. No other slot is both read and written in a step, or written twice.
+    """
+
+    sources: Array  # int32 [sequences]: the slot with the state before each one's first token in this step
+    targets: Array  # int32 [sequences]: the slot for the state after its last
+    snapshots: Array  # int32 [snapshots, 2]: the index of a token, ascending, and a slot for the state after it
+
+
+class WindowSlots(NamedTuple):
+    """What sliding-window layers use in place of the tokens' SLOT and of `Batch.table_edits`.
+
+    Those layers have a pool and a slot table of their own. The table has the same cells, and so the same lookups.
+    The cell of a position that no token of the step sees may hold any slot of the pool.
+    """
+
+    slots: Array  # int32 [tokens]: each may be NO_WRITE
+    table_edits: Array
+
+
 @dataclass(frozen=True)
 class Batch:
     """A sequence finds its K/V through the slot table, a flat array that the executor keeps between steps.
@@ -71,6 +97,8 @@ class Batch:
     # None if that is its own, for every token.
     last_visible: Array | None = None
     adapters: StepAdapters | None = None  # None if no sequence has one
+    states: StepStates | None = None  # exactly when `Limits.state_slots` is not 0
+    window: WindowSlots | None = None  # exactly when `Limits.window_tokens` is not 0
 
     @property
     def first_tokens(self) -> Array:

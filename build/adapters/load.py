@@ -9,7 +9,6 @@ import numpy as np
 from logitrt.build.adapters.placement import place_low_ranks
 from logitrt.build.adapters.stored import StoredAdapter, naming_adapter
 from logitrt.build.engine.manifest import Manifest
-from logitrt.build.model.spec import ModelSpec
 from logitrt.build.weights.hub import locate_adapter
 from logitrt.plugins.lora.adapter import Adapter, LoraPart
 
@@ -24,7 +23,7 @@ def read_adapter(manifest: Manifest, path: str | os.PathLike[str], *, max_rank: 
         stored = StoredAdapter(folder)
         placed = place_low_ranks(manifest.spec, manifest.checkpoint_config, stored.low_ranks)
         _check_is_low_rank(stored)
-        adaptable = _adaptable_linears(manifest.spec)
+        adaptable = manifest.spec.adaptable_linears
         linears: dict[str, list[LoraPart]] = {}
         for name, low_ranks in placed.items():
             linear = name.removesuffix(".weight")
@@ -63,14 +62,6 @@ def _needs_merging(feature: str) -> ValueError:
         f"{feature} cannot be applied per request. Merging honours it: give the adapter as the model, "
         "to LLM or to build-engine"
     )
-
-
-def _adaptable_linears(spec: ModelSpec) -> set[str]:
-    linears = set()
-    for index, layer in enumerate(spec.layers):
-        mlp = () if layer.mlp.num_experts else (layer.mlp.up, layer.mlp.down)
-        linears |= {f"layers.{index}.{module}" for module in ("qkv", "out", *mlp)}
-    return linears
 
 
 def _digest(linears: Mapping[str, Sequence[LoraPart]]) -> str:

@@ -1,23 +1,24 @@
 """Checks the values in a manifest. Its checksum shows only that no accident changed them, not that they make sense."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache
+from dataclasses import is_dataclass
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin
 
-from logitrt.build.model.spec import ModelSpec, NormPlace
+from logitrt.build.model.layer_weights import NormPlace
+from logitrt.build.model.spec import ModelSpec
 from logitrt.build.model.stages import weight_dtype
+from logitrt.build.model.stored import field_types, item_types
 from logitrt.build.model.vision_spec import VisionSpec
 from logitrt.build.weights.safetensors_io import StoredTensor
 
 _LARGEST_INTEGER = 2**31 - 1
 _LARGEST_FLOAT = 3.4e38  # float32's
-_field_types = cache(get_type_hints)
 
 
 def wrong_types(cls: type, values: Mapping[str, Any]) -> Iterator[str]:
     """`values` are JSON for a dataclass. Keys that it lacks are passed over, since a newer release may know them."""
-    for name, expected in _field_types(cls).items():
+    for name, expected in field_types(cls).items():
         if name in values and not _has_type(values[name], expected):
             yield f"{name} cannot be {values[name]!r:.80}"
 
@@ -27,7 +28,12 @@ def _has_type(value: Any, expected: Any) -> bool:
     arguments = get_args(expected)
     if origin in (Union, UnionType):
         return any(_has_type(value, option) for option in arguments)
-    if origin in (list, tuple):
+    if origin is tuple:
+        if not isinstance(value, list):
+            return False
+        types = item_types(expected, len(value))
+        return len(types) == len(value) and all(map(_has_type, value, types))
+    if origin is list:
         return isinstance(value, list) and all(_has_type(item, arguments[0]) for item in value)
     if origin is dict:
         return isinstance(value, dict) and all(_has_type(item, arguments[1]) for item in value.values())
@@ -35,6 +41,8 @@ def _has_type(value: Any, expected: Any) -> bool:
         return isinstance(value, str)
     if expected in (ModelSpec, VisionSpec):
         return isinstance(value, dict)
+    if isinstance(expected, type) and is_dataclass(expected):
+        return isinstance(value, dict) and not any(wrong_types(expected, value))
     if expected is bool:  # a flag is stored as the checkpoint's config gave it
         return value in (True, False, None)
     if expected is int:

@@ -1,6 +1,7 @@
 """Puts a new engine folder in place, whole or not at all, and never over a user's own files."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +11,9 @@ from logitrt.build.engine.manifest import MANIFEST, WEIGHTS, is_engine_folder
 from logitrt.build.engine.processor import PROCESSOR_FILES
 from logitrt.build.engine.tokenizer import TEMPLATES_FOLDER, tokenizer_files
 from logitrt.build.graphs.tensorrt import LM_HEAD_WITH_PLUGIN
-from logitrt.build.model.stages import Stage
 from logitrt.build.vision.stages import STAGE_NAMES
+
+_STAGE_PLAN = re.compile(r"(head|first|(dense_)?(middle|last))(_v\d+)?(_\d)?")  # a stage, its variant, its segment
 
 
 def check_replaceable(target: Path) -> None:
@@ -37,9 +39,7 @@ def _engine_files(folder: Path) -> set[Path]:
     files = {folder / MANIFEST, folder / WEIGHTS, folder / f"{LM_HEAD_WITH_PLUGIN}.plan", *tokenizer_files(folder)}
     if files.issuperset((folder / TEMPLATES_FOLDER).glob("*")):
         files.add(folder / TEMPLATES_FOLDER)
-    for stage in Stage:
-        files.add(folder / f"{stage}.plan")
-        files.update(folder.glob(f"{stage}_[0-9].plan"))
+    files.update(path for path in folder.glob("*.plan") if _STAGE_PLAN.fullmatch(path.stem))
     files.update(folder / name for name in PROCESSOR_FILES)
     files.update(folder / f"{stage}.plan" for stage in STAGE_NAMES)
     return files

@@ -1,12 +1,13 @@
 """Lowers the dense stages' operations to standard ONNX, for both TensorRT and ONNX Runtime."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import onnx_ir as ir
 
 from logitrt.build.graphs.tape import FLOAT, GraphTape
-from logitrt.build.model.stages import StageSpec
+from logitrt.build.model.kinds import Activation
+from logitrt.build.model.operations import StageSpec
 from logitrt.utils.arrays import DTYPES
 
 ROWS = "rows"  # the name of the dynamic axis: one row for each token
@@ -52,13 +53,13 @@ class OnnxLowering(GraphTape, ABC, Generic[Spec]):
         scale = self.weight(f"{module}.weight")
         if self.spec.norm == "layer":
             bias = self.weight(f"{module}.bias")
-            return self.emit("LayerNormalization", residual, scale, bias, epsilon=float(self.spec.norm_eps))
-        return self.rms_norm(residual, scale)
+            return self.emit("LayerNormalization", residual, scale, bias, epsilon=float(self.spec.eps_of(module)))
+        return self.rms_norm(residual, scale, self.spec.eps_of(module))
 
-    def rms_norm(self, x: ir.Value, scale: ir.Value) -> ir.Value:
+    def rms_norm(self, x: ir.Value, scale: ir.Value, eps: float) -> ir.Value:
         squares = self.emit("Pow", x, self.constant(2))
         mean = self.emit("ReduceMean", squares, self.int64s(-1))
-        root = self.emit("Sqrt", self.emit("Add", mean, self.constant(self.spec.norm_eps)))
+        root = self.emit("Sqrt", self.emit("Add", mean, self.constant(eps)))
         return self.emit("Mul", self.emit("Div", x, root), scale)
 
     def gemm(self, x: ir.Value, module: str) -> ir.Value:
@@ -74,19 +75,43 @@ class OnnxLowering(GraphTape, ABC, Generic[Spec]):
             x = self.emit("Add", x, self.weight(f"{module}.bias"))
         return x
 
+    def linear_by_head(self, x: ir.Value, module: str) -> ir.Value:
+        outputs, inputs = self.spec.matrix_shape(module)
+        matrices = self.reshape(self.weight(f"{module}.weight"), -1, outputs, inputs)
+        heads = self.emit("Transpose", self.reshape(x, 0, -1, inputs), perm=[1, 0, 2])
+        matrices = self.emit("Transpose", matrices, perm=[0, 2, 1])
+        products = self._from_fp32(self.emit("MatMul", self._to_fp32(heads), self._to_fp32(matrices)))
+        return self.reshape(self.emit("Transpose", products, perm=[1, 0, 2]), 0, -1)
+
     def activate(self, x: ir.Value, divisor: str | None) -> ir.Value:
         if self.spec.gated_mlp:
             halves = self.op_multi_out("Split", [x], {"axis": 1, "num_outputs": 2}, num_outputs=2)
             gate, up = map(self._to_fp32, halves)
-            x = self.emit("Mul", self._activation(gate), up)
+            if limit := self.spec.swiglu_limit:
+                gate = self.emit("Min", gate, self.constant(limit))
+                up = self.emit("Max", self.emit("Min", up, self.constant(limit)), self.constant(-limit))
+                up = self.emit("Add", up, self.constant(1))
+            x = self.emit("Mul", self._activation(gate, self.spec.activation), up)
         else:
-            x = self._activation(self._to_fp32(x))
+            x = self._activation(self._to_fp32(x), self.spec.activation)
         if divisor is not None:
             x = self.emit("Div", x, self.weight(divisor))
         return self._from_fp32(x)
 
-    def _activation(self, x: ir.Value) -> ir.Value:
-        match self.spec.activation:
+    def gate(self, x: ir.Value, gate: ir.Value, activation: Activation | Literal["sigmoid"]) -> ir.Value:
+        return self._from_fp32(self.emit("Mul", self._to_fp32(x), self._activation(self._to_fp32(gate), activation)))
+
+    def sum(self, x: ir.Value, y: ir.Value, scale: float) -> ir.Value:
+        total = self.emit("Add", self._to_fp32(x), self._to_fp32(y))
+        return self._from_fp32(total if scale == 1 else self.emit("Mul", total, self.constant(scale)))
+
+    def scale(self, residual: ir.Value, weight: str) -> ir.Value:
+        return self.emit("Mul", residual, self.weight(weight))
+
+    def _activation(self, x: ir.Value, activation: Activation | Literal["sigmoid"]) -> ir.Value:
+        match activation:
+            case "sigmoid":
+                return self.emit("Sigmoid", x)
             case "relu":
                 return self.emit("Relu", x)
             case "gelu":

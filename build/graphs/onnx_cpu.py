@@ -10,8 +10,8 @@ import onnx_ir as ir
 from logitrt.build.graphs.onnx import ROWS, OnnxLowering
 from logitrt.build.graphs.onnx_lora import OuterGraph, add_term, term_inputs
 from logitrt.build.graphs.tape import FLOAT, INT64, GraphTape, as_output
-from logitrt.build.model.spec import ModelSpec
-from logitrt.build.model.stages import Stage, define, stored_name
+from logitrt.build.model.layer_spec import RouterSpec
+from logitrt.build.model.stages import Stage
 from logitrt.build.weights.safetensors_io import StoredTensor
 from logitrt.plugins.lora.cpu import ranks_per_term, term_name
 from logitrt.utils.arrays import Array
@@ -27,20 +27,18 @@ class FourBitOperand(NamedTuple):
     zeros: ir.Value
     outputs: int
     inputs: int
+    group: int
 
 
-class CpuLowering(OnnxLowering[ModelSpec]):
+class CpuLowering(OnnxLowering[Stage]):
     """All of `stages.Operations`.
 
     Matrices are initializers that point into the weight file, since ONNX Runtime prepacks only constant ones. Vectors
     are copied into the graph: they are not prepacked, so they would stay mapped, and change if the file did.
     """
 
-    def __init__(
-        self, spec: ModelSpec, stage_index: int, weights: Mapping[str, StoredTensor], deterministic: bool
-    ) -> None:
-        super().__init__(spec, "float32")
-        self.stage_index = stage_index
+    def __init__(self, stage: Stage, weights: Mapping[str, StoredTensor], deterministic: bool) -> None:
+        super().__init__(stage, "float32")
         self._weights = weights
         self._deterministic = deterministic
         self._constants: dict[object, ir.Value] = {}
@@ -52,7 +50,7 @@ class CpuLowering(OnnxLowering[ModelSpec]):
         """With a rank of 0, it is the branch that has no adapters."""
         self._outer = outer
         self._max_lora_rank = max_lora_rank
-        self._adaptable = adaptable_linears(self.spec) if max_lora_rank else ()
+        self._adaptable = self.spec.spec.adaptable_linears if max_lora_rank else ()
 
     def add_input(self, name: str, dtype: ir.DataType, shape: tuple[int | str, ...]) -> ir.Value:
         return self._outer.input(name, dtype, shape) if self._outer else super().add_input(name, dtype, shape)
@@ -71,9 +69,9 @@ class CpuLowering(OnnxLowering[ModelSpec]):
 
     def weight(self, name: str, expert: int | None = None, shape: tuple[int, ...] = ()) -> ir.Value:
         """The whole weight or one expert's part of it, in its own shape unless `shape` is given."""
-        tensor = self._weights[stored_name(name, self.stage_index, self.spec)]
+        tensor = self._weights[self.spec.stored_name(name)]
         if expert is not None:
-            tensor = tensor.chunk(expert, self.spec.num_experts)
+            tensor = tensor.chunk(expert, self.spec.routed_mlp.num_experts)
         dtype = ir.DataType.from_numpy(tensor.dtype)
         external = ir.ExternalTensor(
             location=tensor.path.resolve().name,
@@ -95,7 +93,7 @@ class CpuLowering(OnnxLowering[ModelSpec]):
     def gemm(self, x: ir.Value, module: str, expert: int | None = None) -> ir.Value:
         """The adapters come before any bias, so that both branches fuse the bias with what follows in the same way."""
         y = self._base_gemm(x, module, expert)
-        linear = stored_name(module, self.stage_index, self.spec)
+        linear = self.spec.stored_name(module)
         if not self._outer or linear not in self._adaptable:
             return y
         outputs, inputs = self.spec.matrix_shape(module)
@@ -105,18 +103,19 @@ class CpuLowering(OnnxLowering[ModelSpec]):
         return y
 
     def _base_gemm(self, x: ir.Value, module: str, expert: int | None) -> ir.Value:
-        if not self.spec.is_four_bit(module):
+        if not self.spec.linear_format(module).is_packed:
             return self.emit("Gemm", x, self.weight(f"{module}.weight", expert), transB=1)
-        if self.spec.four_bit_reordered:
+        if self.spec.linear_format(module).reordered:
             x = self.emit("Gather", x, self.weight(f"{module}.order", expert), axis=1)
         outputs, inputs = self.spec.matrix_shape(module)
-        group = self.spec.four_bit_group
+        group = self.spec.linear_format(module).group
         matrix = FourBitOperand(
             nibbles=self.weight(f"{module}.nibbles", expert, shape=(outputs, inputs // group, group // 2)),
             scales=self.weight(f"{module}.scales", expert),
             zeros=self.weight(f"{module}.zeros", expert),
             outputs=outputs,
             inputs=inputs,
+            group=group,
         )
         return self.four_bit_gemm(x, matrix)
 
@@ -141,13 +140,19 @@ class CpuLowering(OnnxLowering[ModelSpec]):
             N=matrix.outputs,
             K=matrix.inputs,
             bits=4,
-            block_size=self.spec.four_bit_group,
+            block_size=matrix.group,
         )
 
-    def experts(self, x: ir.Value, layer: str) -> ir.Value:
+    @property
+    def _router(self) -> RouterSpec:
+        router = self.spec.routed_mlp.router
+        assert router
+        return router
+
+    def experts(self, x: ir.Value, router_input: ir.Value, layer: str) -> ir.Value:
         """Works on pairs of a token and one of its experts, sorted by expert. An expert with none costs nothing."""
-        top_k = self.spec.experts_per_token
-        routing_weights, expert_ids = self._route(x, layer)
+        top_k = self._router.experts_per_token
+        routing_weights, expert_ids = self._route(router_input, layer)
         expert_of_pair = self.reshape(expert_ids, -1)
         num_pairs = self.emit("Shape", expert_of_pair)
         order = self._argsort(expert_of_pair, num_pairs)
@@ -161,14 +166,14 @@ class CpuLowering(OnnxLowering[ModelSpec]):
 
         rows = self.emit("Gather", rows, self._argsort(order, num_pairs))  # back in the tokens' order
         rows = self.emit("Mul", rows, self.reshape(routing_weights, -1, 1))
-        return self._sum_over_experts(self.reshape(rows, -1, top_k * self.spec.hidden_size))
+        return self._sum_over_experts(self.reshape(rows, -1, top_k * self.spec.spec.hidden_size))
 
     def _route(self, x: ir.Value, layer: str) -> tuple[ir.Value, ir.Value]:
         """The routing weights and the ids of each token's experts."""
         probabilities = self.emit("Softmax", self.gemm(x, f"{layer}.router"))
-        top_k = self.int64s(self.spec.experts_per_token)
+        top_k = self.int64s(self._router.experts_per_token)
         weights, ids = self.op_multi_out("TopK", [probabilities, top_k], num_outputs=2)
-        if self.spec.normalise_shares:
+        if self._router.normalise:
             weights = self.emit("Div", weights, self._sum_over_experts(weights))
         return weights, ids
 
@@ -177,12 +182,14 @@ class CpuLowering(OnnxLowering[ModelSpec]):
         return indices
 
     def _count_by_expert(self, expert_ids: ir.Value) -> ir.Value:
-        every_expert = self.constant(np.arange(self.spec.num_experts)[:, None], np.int64)
+        every_expert = self.constant(np.arange(self.spec.routed_mlp.num_experts)[:, None], np.int64)
         matches = self.emit("Cast", self.emit("Equal", expert_ids, every_expert), to=INT64)
         return self.emit("ReduceSum", matches, self.int64s(1), keepdims=0)
 
     def _grouped_gemm(self, rows: ir.Value, rows_per_expert: ir.Value, module: str) -> ir.Value:
-        groups = self.op_multi_out("Split", [rows, rows_per_expert], {"axis": 0}, num_outputs=self.spec.num_experts)
+        groups = self.op_multi_out(
+            "Split", [rows, rows_per_expert], {"axis": 0}, num_outputs=self.spec.routed_mlp.num_experts
+        )
         results = [self.gemm(group, module, expert) for expert, group in enumerate(groups)]
         return self.emit("Concat", *results, axis=0)
 
@@ -191,18 +198,9 @@ class CpuLowering(OnnxLowering[ModelSpec]):
 
         ReduceSum would not do: the order of its additions depends on the number of rows.
         """
-        top_k = self.spec.experts_per_token
+        top_k = self._router.experts_per_token
         parts = self.op_multi_out("Split", [x], {"axis": 1, "num_outputs": top_k}, num_outputs=top_k)
         return self.emit("Sum", *parts)
-
-
-def adaptable_linears(spec: ModelSpec) -> dict[str, int]:
-    """The linears that a request's adapter may change, each with its number of outputs."""
-    return {
-        f"layers.{index}.{module}": spec.matrix_shape(module)[0]
-        for index, layer in enumerate(spec.layers)
-        for module in ("qkv", "out", *(() if layer.mlp.num_experts else (layer.mlp.up, layer.mlp.down)))
-    }
 
 
 Lowering = TypeVar("Lowering", bound=CpuLowering)
@@ -229,12 +227,6 @@ def cpu_graph(
 
 
 def cpu_stage_graph(
-    stage: Stage,
-    index: int,
-    spec: ModelSpec,
-    weights: Mapping[str, StoredTensor],
-    deterministic: bool,
-    max_lora_rank: int = 0,
+    stage: Stage, weights: Mapping[str, StoredTensor], deterministic: bool, max_lora_rank: int = 0
 ) -> bytes:
-    new_lowering = partial(CpuLowering, spec, index, weights, deterministic)
-    return cpu_graph(new_lowering, partial(define, stage, spec), max_lora_rank)
+    return cpu_graph(partial(CpuLowering, stage, weights, deterministic), stage.define, max_lora_rank)

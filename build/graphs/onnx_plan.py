@@ -4,8 +4,9 @@ import onnx_ir as ir
 
 from logitrt.build.graphs.onnx import ROWS, OnnxLowering, onnx_dtype
 from logitrt.build.graphs.tape import FLOAT, INT32, as_output
+from logitrt.build.model.operations import StageSpec
 from logitrt.build.model.segments import Segment
-from logitrt.build.model.stages import StageSpec, weight_dtype
+from logitrt.build.model.stages import weight_dtype
 from logitrt.plugins.logprobs.cuda import NORMALISER_WORDS, padded_vocab, record_capacity
 from logitrt.plugins.logprobs.records import LM_HEAD_ROW
 from logitrt.plugins.logprobs.tensorrt_plugin import PLUGIN_NAME, PLUGIN_VERSION

@@ -22,7 +22,7 @@ class _TowerLowering(OnnxLowering[TowerStage]):
         shape = ir.Shape(self.spec.weight_shapes[name])
         return self.initializer(ir.ExternalTensor(name, offset=None, length=None, dtype=FLOAT, shape=shape, name=name))
 
-    def experts(self, x: ir.Value, layer: str) -> ir.Value:
+    def experts(self, x: ir.Value, router_input: ir.Value, layer: str) -> ir.Value:
         raise NotImplementedError("no vision tower has experts")
 
     def split_and_rotate(self, qkv: ir.Value, vision: VisionSpec) -> dict[str, ir.Value]:

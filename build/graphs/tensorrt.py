@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from logitrt.build.graphs.onnx_plan import plan_graph
 from logitrt.build.model.segments import segments, tower_segment
 from logitrt.build.model.spec import ModelSpec
-from logitrt.build.model.stages import Stage, body_stages
+from logitrt.build.model.stages import body_stages, lm_head_stage
 from logitrt.build.model.vision_spec import VisionSpec
 from logitrt.build.vision.stages import encoder_stages, projector_stages
 from logitrt.plugins.cuda.driver import CudaError, find_gpu
@@ -21,7 +21,7 @@ from logitrt.utils.files import digest
 logger = logging.getLogger("logitrt")
 LM_HEAD_TILE_ROWS = 256
 DEFAULT_MAX_NUM_TOKENS = 8192
-LM_HEAD_WITH_PLUGIN = "head_logprobs"  # like the values of `Stage`, this names a plan file
+LM_HEAD_WITH_PLUGIN = "head_logprobs"  # like a `Stage`'s name, this names a plan file
 # A larger step runs a plan several times. That is as fast, and needs fewer contexts and a smaller workspace.
 MAX_PLAN_ROWS = 2048
 _USUAL_DECODE_ROWS = 16
@@ -139,16 +139,17 @@ class PlanRecipe:
 def plan_recipes(trt: ModuleType, spec: ModelSpec, dtype: str, max_num_tokens: int) -> dict[str, PlanRecipe]:
     """A model's plans, by the names of their files."""
     recipes = {
-        segment.name: PlanRecipe(plan_graph(segment, spec, dtype), min(max_num_tokens, MAX_PLAN_ROWS))
+        segment.name: PlanRecipe(plan_graph(segment, stage, dtype), min(max_num_tokens, MAX_PLAN_ROWS))
         for stage in dict.fromkeys(body_stages(spec))
-        for segment in segments(stage, spec, dtype)
+        for segment in segments(stage, dtype)
         if segment.is_plan
     }
-    (lm_head,) = segments(Stage.LM_HEAD, spec, dtype)
-    recipes[lm_head.name] = PlanRecipe(plan_graph(lm_head, spec, dtype), LM_HEAD_TILE_ROWS)
+    head = lm_head_stage(spec)
+    (lm_head,) = segments(head, dtype)
+    recipes[lm_head.name] = PlanRecipe(plan_graph(lm_head, head, dtype), LM_HEAD_TILE_ROWS)
     has_plain_logits = spec.logit_scale == 1 and not spec.logit_cap  # the plugin applies neither
     if has_plain_logits and tensorrt_plugin.accepts_plugins(trt):
-        graph = plan_graph(lm_head, spec, dtype, with_plugin=True)
+        graph = plan_graph(lm_head, head, dtype, with_plugin=True)
         recipes[LM_HEAD_WITH_PLUGIN] = PlanRecipe(graph, LM_HEAD_TILE_ROWS, with_plugin=True)
     if spec.vision:
         recipes |= _tower_recipes(spec.vision, dtype)

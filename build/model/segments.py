@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import groupby
 
-from logitrt.build.model.spec import ModelSpec
-from logitrt.build.model.stages import Stage, StageSpec, define
+from logitrt.build.model.operations import StageSpec
+from logitrt.build.model.stages import Stage
 from logitrt.build.vision.stages import TowerStage
 from logitrt.plugins.logprobs.cuda import padded_vocab
 
@@ -24,7 +24,7 @@ class TracedOp:
 
     operation: str  # the method's name
     inputs: tuple[TracedTensor, ...]
-    names: tuple[str | None, ...]  # its other arguments: the module, layer or weight that it uses
+    names: tuple[str | float | None, ...]  # its other arguments, such as the module or weight that it uses
     output: TracedTensor
 
 
@@ -49,7 +49,7 @@ class _Tracer:
         self.calls: list[TracedOp] = []
 
     def _record(
-        self, operation: str, inputs: tuple[TracedTensor, ...], *names: str | None, dtype: str, width: int
+        self, operation: str, inputs: tuple[TracedTensor, ...], *names: str | float | None, dtype: str, width: int
     ) -> TracedTensor:
         output = TracedTensor(f"{operation}.{len(self.calls)}", dtype, width)
         self.tensors.append(output)
@@ -75,8 +75,21 @@ class _Tracer:
     def activate(self, x: TracedTensor, divisor: str | None) -> TracedTensor:
         return self._record("activate", (x,), divisor, dtype=self._dtype, width=x.width // self._spec.up_parts)
 
-    def experts(self, x: TracedTensor, layer: str) -> TracedTensor:
-        return self._record("experts", (x,), layer, dtype=self._dtype, width=x.width)
+    def linear_by_head(self, x: TracedTensor, module: str) -> TracedTensor:
+        outputs, inputs = self._spec.matrix_shape(module)
+        return self._record("linear_by_head", (x,), module, dtype=self._dtype, width=x.width // inputs * outputs)
+
+    def gate(self, x: TracedTensor, gate: TracedTensor, activation: str) -> TracedTensor:
+        return self._record("gate", (x, gate), activation, dtype=self._dtype, width=x.width)
+
+    def sum(self, x: TracedTensor, y: TracedTensor, scale: float) -> TracedTensor:
+        return self._record("sum", (x, y), scale, dtype=self._dtype, width=x.width)
+
+    def experts(self, x: TracedTensor, router_input: TracedTensor, layer: str) -> TracedTensor:
+        return self._record("experts", (x, router_input), layer, dtype=self._dtype, width=x.width)
+
+    def scale(self, residual: TracedTensor, weight: str) -> TracedTensor:
+        return self._record("scale", (residual,), weight, dtype="float32", width=residual.width)
 
     def add(self, residual: TracedTensor, x: TracedTensor) -> TracedTensor:
         return self._record("add", (residual, x), dtype="float32", width=residual.width)
@@ -86,10 +99,10 @@ class _Tracer:
         return self._record("logits", (hidden,), dtype="float32", width=padded_vocab(vocab_size))
 
 
-def segments(stage: Stage, spec: ModelSpec, dtype: str) -> list[Segment]:
+def segments(stage: Stage, dtype: str) -> list[Segment]:
     """A stage's segments, in the order that they run."""
-    tracer = _Tracer(spec, dtype)
-    return _cut(stage.value, spec, tracer, define(stage, spec, tracer))
+    tracer = _Tracer(stage, dtype)
+    return _cut(stage.name, stage, tracer, stage.define(tracer))
 
 
 def tower_segment(stage: TowerStage, dtype: str) -> Segment:
@@ -127,5 +140,5 @@ def _cut(stage: str, spec: StageSpec, tracer: _Tracer, stage_outputs: dict[str, 
 def _runs_in_tensorrt(call: TracedOp, spec: StageSpec) -> bool:
     if call.operation == "linear":
         (module,) = call.names
-        return not spec.is_four_bit(str(module))
+        return not spec.linear_format(str(module)).is_packed
     return call.operation != "experts"

@@ -1,16 +1,18 @@
 """What a decoder does, whatever its family."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, get_args
 
 from logitrt.build.model.kinds import Activation, Norm, Shapes
-from logitrt.build.model.vision_spec import VisionSpec, with_tuples
+from logitrt.build.model.layer_spec import LayerSpec, MlpSpec, RouterSpec
+from logitrt.build.model.layer_weights import LayerWeights, Linear, NormPlace, norm_shapes
+from logitrt.build.model.stored import from_json
+from logitrt.build.model.vision_spec import VisionSpec
 from logitrt.plugins.attention.shape import AttentionShape
-from logitrt.utils.arrays import ceil_div
-
-# Where attention and the MLP each have a norm: on their input, on their output, or after the residual add.
-NormPlace = Literal["input", "output", "sum"]
+from logitrt.plugins.delta_net.shape import DeltaNetShape
+from logitrt.plugins.gemm.formats import FLOAT, LinearFormat
 
 _SIZES = (
     "vocab_size",
@@ -22,7 +24,6 @@ _SIZES = (
     "head_dim",
     "max_positions",
 )
-_FOUR_BIT_MODULES = ("qkv", "out", "up", "down", "dense_up", "dense_down")
 
 # These are stored only when they are set, so a folder that needs none of them still opens in release 53eb903.
 _LATER_FIELDS = (
@@ -33,31 +34,9 @@ _LATER_FIELDS = (
     "bidirectional_images",
     "num_deepstack_layers",
     "vision",
+    "swiglu_limit",
+    "layer_specs",
 )
-
-
-def norm_module(part: str, place: NormPlace) -> str:
-    """The name of a norm's weights. `part` is "attention" or "mlp"."""
-    return f"{part}_norm" if place == "input" else f"{part}_{place}_norm"
-
-
-@dataclass(frozen=True)
-class MlpSpec:
-    """One kind of MLP. Each kind has modules of its own, so a module's name decides its shape in every layer."""
-
-    up: str
-    down: str
-    size: int
-    num_experts: int = 0
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    """All that may differ from one layer to the next."""
-
-    attention: AttentionShape
-    attention_scale: float  # what the attention scores are multiplied by
-    mlp: MlpSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +44,9 @@ class ModelSpec:
     """A stored format: the fields are keys of `manifest.json`, and feed the fingerprint that a resumed run checks.
 
     So no field may be renamed or moved, and a new one needs a default that leaves older engines as they were.
+
+    Read what a layer does from `layers`. If `layer_specs` is set, it is `layers`, and the fields that `_plain_layer`
+    reads are only the config's usual values. A setting that is new, or differs by layer, belongs in `LayerSpec`.
     """
 
     vocab_size: int
@@ -116,6 +98,8 @@ class ModelSpec:
     # vector i + 1 is added to the residual stream after layer i.
     num_deepstack_layers: int = 0
     vision: VisionSpec | None = None
+    swiglu_limit: float = 0.0  # see `Operations.activate`
+    layer_specs: tuple[LayerSpec, ...] = ()
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -134,34 +118,43 @@ class ModelSpec:
             raise ValueError(f"the model's dense_mlp_size must be a positive integer, not {self.dense_mlp_size!r}")
         if self.scaled_activation and self.num_experts:
             raise ValueError("a mixture of experts cannot have a scaled activation")
+        if self.layer_specs and len(self.layer_specs) != self.num_layers:
+            raise ValueError(f"the model has {self.num_layers} layers, but {len(self.layer_specs)} are described")
 
     def layer(self, index: int) -> LayerSpec:
         return self.layers[index]
 
     @cached_property
     def layers(self) -> list[LayerSpec]:
-        return [
-            LayerSpec(
-                attention=self._attention_in(index),
-                attention_scale=self.attention_scale / (index + 1 if self.scale_by_depth else 1),
-                mlp=self.dense_mlp if index in self.dense_layers else self.mlp,
-            )
-            for index in range(self.num_layers)
-        ]
+        return list(self.layer_specs or map(self._plain_layer, range(self.num_layers)))
 
-    @property
-    def mlp(self) -> MlpSpec:
-        """The MLP of every layer outside `dense_layers`."""
-        return MlpSpec("up", "down", self.mlp_size, self.num_experts)
+    def with_layers(self, change: Callable[[int, LayerSpec], LayerSpec]) -> "ModelSpec":
+        """A copy in which each layer is what `change` makes of its index and its spec."""
+        return replace(self, layer_specs=tuple(change(index, layer) for index, layer in enumerate(self.layers)))
 
-    @property
-    def dense_mlp(self) -> MlpSpec:
-        return MlpSpec("dense_up", "dense_down", self.dense_mlp_size)
+    def _plain_layer(self, index: int) -> LayerSpec:
+        if index in self.dense_layers:
+            mlp = MlpSpec("dense_up", "dense_down", self.dense_mlp_size, bias=self.mlp_bias)
+        elif self.num_experts:
+            router = RouterSpec(experts_per_token=self.experts_per_token, normalise=self.normalise_shares)
+            mlp = MlpSpec("up", "down", self.mlp_size, self.num_experts, router, self.mlp_bias)
+        else:
+            mlp = MlpSpec("up", "down", self.mlp_size, bias=self.mlp_bias)
+        four_bit = LinearFormat("int4", self.four_bit_group, self.four_bit_reordered)
+        packed_modules = ("qkv", "out", mlp.up, mlp.down) if self.four_bit_group else ()
+        return LayerSpec(
+            attention=self._attention_in(index),
+            attention_scale=self.attention_scale / (index + 1 if self.scale_by_depth else 1),
+            qkv_bias=self.qkv_bias,
+            out_bias=self.out_bias,
+            mlp=mlp,
+            formats=tuple((module, four_bit) for module in packed_modules),
+        )
 
     @property
     def mlps(self) -> list[MlpSpec]:
         """The kinds of MLP that the layers have."""
-        return list(dict.fromkeys(layer.mlp for layer in self.layers))
+        return list(dict.fromkeys(mlp for layer in self.layers for mlp in layer.mlps))
 
     def _attention_in(self, layer: int) -> AttentionShape:
         windowed = layer in self.window_layers
@@ -183,7 +176,11 @@ class ModelSpec:
     @property
     def attention_shapes(self) -> list[AttentionShape]:
         """The distinct shapes, in the order of the layers that first have them."""
-        return list(dict.fromkeys(layer.attention for layer in self.layers))
+        return list(dict.fromkeys(layer.attention for layer in self.layers if layer.attention))
+
+    @property
+    def delta_net_shapes(self) -> list[DeltaNetShape]:
+        return list(dict.fromkeys(layer.delta_net for layer in self.layers if layer.delta_net))
 
     @property
     def embedding_size(self) -> int:
@@ -208,132 +205,76 @@ class ModelSpec:
         """Its name in the weight file, where the lm_head's module is called "head"."""
         return "embedding.weight" if self.tied_head else "head.weight"
 
-    def is_four_bit(self, module: str) -> bool:
-        return bool(self.four_bit_group) and module.rpartition(".")[2] in _FOUR_BIT_MODULES
+    @property
+    def layer_embedding_size(self) -> int:
+        """The width of "layer_embedding.weight", in which the layers' own embeddings lie side by side."""
+        return sum(layer.embedding_size for layer in self.layers)
 
-    def matrix_shape(self, module: str) -> tuple[int, int]:
-        """The outputs and inputs of a linear layer. With experts, `up` and `down` are those of one expert."""
-        return {
-            "qkv": (self.qkv_size, self.hidden_size),
-            "out": (self.hidden_size, self.attended_size),
-            "up": (self.up_parts * self.mlp_size, self.hidden_size),
-            "down": (self.hidden_size, self.mlp_size),
-            "dense_up": (self.up_parts * self.dense_mlp_size, self.hidden_size),
-            "dense_down": (self.hidden_size, self.dense_mlp_size),
-            "router": (self.num_experts, self.hidden_size),
-            "project_in": (self.hidden_size, self.embedding_size),
-            "project_out": (self.embedding_size, self.hidden_size),
-        }[module.rpartition(".")[2]]
+    @cached_property
+    def layer_weights(self) -> list[LayerWeights]:
+        return [LayerWeights(self, layer) for layer in self.layers]
+
+    @cached_property
+    def linears(self) -> dict[str, Linear]:
+        """Every linear but the lm_head, by a name such as "layers.3.qkv"."""
+        linears = {}
+        if self.projected_size:
+            linears["project_in"] = Linear(self.hidden_size, self.embedding_size)
+            linears["project_out"] = Linear(self.embedding_size, self.hidden_size)
+        for index, weights in enumerate(self.layer_weights):
+            linears |= {f"layers.{index}.{module}": linear for module, linear in weights.linears.items()}
+        return linears
+
+    @cached_property
+    def adaptable_linears(self) -> dict[str, int]:
+        """Those that a request's adapter may change, each with how many of a checkpoint's linears it may join."""
+        linears: dict[str, int] = {}
+        for index, layer in enumerate(self.layers):
+            max_parts = {"qkv": 3, "gate": 1, "decay": 2, "q_down": 1, "q_up": 1, "latent": 1, "out": 1}
+            for mlp in layer.mlps:
+                if not mlp.num_experts:
+                    max_parts |= {mlp.up: self.up_parts, mlp.down: 1}
+            present = self.layer_weights[index].linears
+            linears |= {f"layers.{index}.{name}": count for name, count in max_parts.items() if name in present}
+        return linears
+
+    def linear_format(self, linear: str) -> LinearFormat:
+        """`linear` is a name such as "layers.3.qkv". Those outside the layers are in floats."""
+        if not linear.startswith("layers."):
+            return FLOAT
+        _, index, module = linear.split(".")
+        return self.layer(int(index)).linear_format(module)
 
     @cached_property
     def weight_shapes(self) -> Shapes:
-        """Every stored tensor, in the order of the weight file. Matrices are [outputs, inputs].
-
-        `qkv` joins Q, K and V; `up` joins gate and up; `qk_norm` joins Q's and K's; experts follow one another.
-        """
+        """Every stored tensor, in the order of the weight file."""
         shapes: Shapes = {"embedding.weight": (self.vocab_size, self.embedding_size)}
         if self.learned_positions:
             shapes["positions.weight"] = (self.max_positions, self.hidden_size)
         if self.projected_size:
-            shapes |= self._linear_shapes("project_in")
-            shapes |= self._linear_shapes("project_out")
-        for index, layer in enumerate(self.layers):
-            shapes |= {f"layers.{index}.{name}": shape for name, shape in self._layer_shapes(layer).items()}
+            shapes["project_in.weight"] = (self.hidden_size, self.embedding_size)
+            shapes["project_out.weight"] = (self.embedding_size, self.hidden_size)
+        if self.layer_embedding_size:
+            shapes["layer_embedding.weight"] = (self.vocab_size, self.layer_embedding_size)
+            shapes |= norm_shapes("embedding_output_norm", self.norm, self.layer(0).embedding_size)
+        for index, weights in enumerate(self.layer_weights):
+            shapes |= {f"layers.{index}.{name}": shape for name, shape in weights.shapes.items()}
         if self.final_norm:
-            shapes |= self._norm_shapes("final_norm")
+            shapes |= norm_shapes("final_norm", self.norm, self.hidden_size)
         shapes[self.lm_head_weight] = shapes["embedding.weight"]
         if self.vision:
             shapes |= self.vision.weight_shapes
         return shapes
 
-    @cached_property
-    def first_layer_with(self) -> dict[str, int]:
-        """For each weight that some layer has, such as "up.weight", the first layer that has it."""
-        first: dict[str, int] = {}
-        for index, layer in enumerate(self.layers):
-            for name in self._layer_shapes(layer):
-                first.setdefault(name, index)
-        return first
-
     @property
     def layer_multiplications(self) -> int:
-        """How many one token takes in the GEMMs of one layer."""
+        """About how many one token takes in the GEMMs of one layer."""
         mlp_width = (self.up_parts + 1) * self.mlp_size * max(1, self.experts_per_token)
         return self.hidden_size * (self.qkv_size + self.attended_size + mlp_width)
-
-    def name_in_first_layer(self, weight: str) -> str:
-        """The stored name of a stage's weight, in the first layer that has it. No weight is both "this" and "next"."""
-        role, _, name = weight.partition(".")
-        if role in ("this", "next"):
-            return f"layers.{self.first_layer_with.get(name, 0)}.{name}"
-        return self.lm_head_weight if weight == "head.weight" else weight
-
-    def stage_weight_shape(self, weight: str) -> tuple[int, ...]:
-        """The shape of a stage's weight, which is the same in every layer that has it. Empty if no layer has."""
-        return self.weight_shapes.get(self.name_in_first_layer(weight), ())
-
-    def stage_tensors(self, dtype: str) -> dict[str, tuple[str, int]]:
-        """The dtype and width of each tensor that passes between stages."""
-        tensors = {}
-        if self.projected_size:
-            tensors["embedded"] = ("float32", self.projected_size)
-        return tensors | {
-            "residual": ("float32", self.hidden_size),
-            "next_residual": ("float32", self.hidden_size),
-            "qkv": (dtype, self.qkv_size),
-            "attended": (dtype, self.attended_size),  # attention's output
-            "hidden": (dtype, self.embedding_size),  # the lm_head's input
-        }
-
-    def _layer_shapes(self, layer: LayerSpec) -> Shapes:
-        shapes: Shapes = {}
-        for place in self.norm_places:
-            shapes |= self._norm_shapes(norm_module("attention", place))
-        shapes |= self._linear_shapes("qkv", bias=self.qkv_bias)
-        if self.qk_norm:
-            normed_heads = 2 if self.qk_norm == "head" else self.num_heads + self.num_kv_heads
-            shapes["qk_norm.weight"] = (normed_heads * self.head_dim,)
-        shapes |= self._linear_shapes("out", bias=self.out_bias)
-        for place in self.norm_places:
-            shapes |= self._norm_shapes(norm_module("mlp", place))
-        mlp = layer.mlp
-        if mlp.num_experts:
-            shapes |= self._linear_shapes("router")
-        for module in (mlp.up, mlp.down):
-            shapes |= self._linear_shapes(module, bias=self.mlp_bias, copies=mlp.num_experts or 1)
-        if self.scaled_activation:
-            shapes["activation.divisor"] = (mlp.size,)
-        return shapes
-
-    def _linear_shapes(self, module: str, bias: bool = False, copies: int = 1) -> Shapes:
-        outputs, inputs = self.matrix_shape(module)
-        rows = copies * outputs
-        shapes: Shapes = {}
-        if self.is_four_bit(module):  # `weights/four_bit.py` describes this layout
-            groups = inputs // self.four_bit_group
-            shapes[f"{module}.nibbles"] = (rows, inputs // 2)
-            shapes[f"{module}.scales"] = (rows, groups)
-            shapes[f"{module}.zeros"] = (rows, ceil_div(groups, 2))
-            if self.four_bit_reordered:
-                shapes[f"{module}.order"] = (copies * inputs,)
-        else:
-            shapes[f"{module}.weight"] = (rows, inputs)
-        if bias:
-            shapes[f"{module}.bias"] = (outputs,)
-        return shapes
-
-    def _norm_shapes(self, module: str) -> Shapes:
-        shapes: Shapes = {f"{module}.weight": (self.hidden_size,)}
-        if self.norm == "layer":
-            shapes[f"{module}.bias"] = (self.hidden_size,)
-        return shapes
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value or name not in _LATER_FIELDS}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelSpec":
-        values = with_tuples(fields)
-        if values.get("vision") is not None:
-            values["vision"] = VisionSpec.from_json(values["vision"])
-        return cls(**values)
+        return from_json(cls, fields)

@@ -1,163 +1,199 @@
-"""The dense stages: all that lies between two attention calls, in a few operations that each back end implements.
+"""The dense stages: all that lies between two attention calls.
 
 Stage s of a model with L layers finishes layer s - 1 ("this") and starts layer s ("next"), for s from 0 to L.
 The residual stream, the norms and the logits are fp32 whatever the dtype.
 """
 
-from enum import StrEnum
-from typing import Protocol, TypeVar
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 
+from logitrt.build.model.definition import finish_layer, start_layer
 from logitrt.build.model.kinds import Activation, Norm
-from logitrt.build.model.spec import MlpSpec, ModelSpec, norm_module
+from logitrt.build.model.layer_spec import LayerSpec, MlpSpec
+from logitrt.build.model.operations import Operations, Value
+from logitrt.build.model.spec import ModelSpec
+from logitrt.build.model.vision_spec import VISION_PREFIX
+from logitrt.plugins.gemm.formats import FLOAT, LinearFormat
 
-Value = TypeVar("Value")  # a back end's handle on a tensor that has a row for each token
-_INTEGER_WEIGHTS = {"nibbles": "uint8", "zeros": "uint8", "order": "int32"}
-
-
-class Stage(StrEnum):
-    """The values name the plan files of an engine folder, so they must not change."""
-
-    FIRST = "first"
-    MIDDLE = "middle"
-    LAST = "last"
-    DENSE_MIDDLE = "dense_middle"  # these two finish one of `spec.dense_layers`
-    DENSE_LAST = "dense_last"
-    LM_HEAD = "head"
-
-    @property
-    def is_last(self) -> bool:
-        return self in (Stage.LAST, Stage.DENSE_LAST)
-
-    def mlp(self, spec: ModelSpec) -> MlpSpec:
-        """The MLP of the layer that this stage finishes."""
-        return spec.dense_mlp if self in (Stage.DENSE_MIDDLE, Stage.DENSE_LAST) else spec.mlp
+FIRST = "first"
+LM_HEAD = "head"
+_INTEGER_WEIGHTS = {"nibbles": "uint8", "zeros": "uint8", "order": "int32", "bytes": "uint8", "exponents": "uint8"}
+_FP32_KINDS = ("divisor", "block_scales")
+_FP32_MODULES = (
+    "positions",
+    "sinks",
+    "conv",
+    "log_rate",
+    "time_bias",
+    "selection_bias",
+    "expert_scales",
+    "residual_scale",
+)
 
 
-class StageSpec(Protocol):
-    """What a back end needs to know to implement `Operations`: a `ModelSpec`, or one stage of a vision tower."""
+@dataclass(frozen=True)
+class Stage:
+    """A `StageSpec`. A model's stages that differ only in their weights' values are equal, and share their plans."""
 
-    @property
-    def norm(self) -> Norm: ...
-
-    @property
-    def norm_eps(self) -> float: ...
+    name: str  # it names the plan files of an engine folder, so those of a released model must not change
+    spec: ModelSpec = field(compare=False, repr=False)
+    index: int = field(compare=False)  # s; the lm_head comes after the last
 
     @property
-    def activation(self) -> Activation: ...
+    def this(self) -> LayerSpec | None:
+        return None if self.name in (FIRST, LM_HEAD) else self.spec.layer(self.index - 1)
 
     @property
-    def gated_mlp(self) -> bool: ...
+    def next(self) -> LayerSpec | None:
+        return self.spec.layer(self.index) if self.index < self.spec.num_layers else None
 
     @property
-    def up_parts(self) -> int: ...
+    def norm(self) -> Norm:
+        return self.spec.norm
 
     @property
-    def residual_scale(self) -> float: ...
+    def activation(self) -> Activation:
+        return self.spec.activation
 
-    def is_four_bit(self, module: str) -> bool: ...
+    @property
+    def gated_mlp(self) -> bool:
+        return self.spec.gated_mlp
 
-    def matrix_shape(self, module: str) -> tuple[int, int]: ...
+    @property
+    def swiglu_limit(self) -> float:
+        return self.spec.swiglu_limit
 
-    def stage_weight_shape(self, weight: str) -> tuple[int, ...]: ...
+    @property
+    def up_parts(self) -> int:
+        return self.spec.up_parts
 
-    def stage_tensors(self, dtype: str) -> dict[str, tuple[str, int]]: ...
+    @property
+    def residual_scale(self) -> float:
+        return self.spec.residual_scale
 
+    @property
+    def routed_mlp(self) -> MlpSpec:
+        assert self.this and self.this.mlp.num_experts
+        return self.this.mlp
 
-class Operations(Protocol[Value]):
-    """What a back end implements. A `module` is the prefix of its weights' names, such as "this.up"."""
+    def eps_of(self, norm_module: str | None) -> float:
+        if norm_module == "next.q_output_norm" and self.next:  # it shares the latent's
+            return self.next.mixer.norm_eps
+        return self.spec.norm_eps
 
-    def input(self, name: str) -> Value:
-        """One of `stage_tensors`."""
+    def stored_name(self, name: str) -> str:
+        """The model's name for one of the stage's weights or modules: "this.up.weight" of stage 3 is in layer 2."""
+        return stored_name(name, self.index, self.spec)
 
-    def norm(self, x: Value, module: str | None) -> Value:
-        """Normalises `x` and casts it to the model's dtype. With no module, it only casts."""
+    def linear_format(self, module: str) -> LinearFormat:
+        role, _, name = module.partition(".")
+        layer = {"this": self.this, "next": self.next}.get(role)
+        return layer.linear_format(name) if layer else FLOAT
 
-    def norm_residual(self, residual: Value, module: str) -> Value:
-        """Normalises the residual stream, which stays fp32."""
+    def matrix_shape(self, module: str) -> tuple[int, int]:
+        outputs, inputs, _ = self.spec.linears[self.stored_name(module)]
+        return outputs, inputs
 
-    def linear(self, x: Value, module: str) -> Value:
-        """A GEMM, plus the module's bias if it has one."""
+    def stage_weight_shape(self, weight: str) -> tuple[int, ...]:
+        return self.spec.weight_shapes.get(self.stored_name(weight), ())
 
-    def activate(self, x: Value, divisor: str | None) -> Value:
-        """The MLP's activation, divided by the weight `divisor` if one is named.
+    def stage_tensors(self, dtype: str) -> dict[str, tuple[str, int]]:
+        """A layer's "token_embedding" is the token's row of "embedding.weight", unscaled.
 
-        In a gated MLP, the first half of `x` is the gate of the second.
+        Its "layer_embedding" is its own n columns of that row of "layer_embedding.weight", times sqrt(n).
         """
-
-    def experts(self, x: Value, layer: str) -> Value:
-        """Runs each row through the experts that the router picks, and sums them by their routing weights."""
-
-    def add(self, residual: Value, x: Value) -> Value:
-        """`residual + x * spec.residual_scale`, in fp32."""
-
-    def logits(self, hidden: Value) -> Value:
-        """The lm_head's GEMM, with an fp32 result."""
-
-
-def define(stage: Stage, spec: ModelSpec, op: Operations[Value]) -> dict[str, Value]:
-    """Calls the operations that make up a stage. Returns the stage's outputs, by name."""
-    if stage == Stage.LM_HEAD:
-        return {"logits": op.logits(op.input("hidden"))}
-
-    residual = stage_input = op.input("residual")
-    if stage != Stage.FIRST:
-        residual = _finish_layer(spec, op, residual, stage.mlp(spec))
-    elif spec.projected_size:  # so far the residual stream holds only the position embeddings
-        embedded = op.norm(op.input("embedded"), None)
-        residual = op.add(residual, op.linear(embedded, "project_in"))
-
-    if stage.is_last:
-        hidden = op.norm(residual, "final_norm" if spec.final_norm else None)
+        spec = self.spec
+        tensors = {"residual": ("float32", spec.hidden_size), "next_residual": ("float32", spec.hidden_size)}
         if spec.projected_size:
-            hidden = op.linear(hidden, "project_out")
-        return {"hidden": hidden}
+            tensors["embedded"] = ("float32", spec.projected_size)
+        if finished := self.this:
+            tensors["attended"] = (dtype, finished.mixer.attended_size)  # attention's output
+            if finished.embedding_size:
+                tensors["token_embedding"] = ("float32", spec.hidden_size)
+                tensors["layer_embedding"] = ("float32", finished.embedding_size)
+        if started := self.next:
+            tensors["qkv"] = (dtype, started.mixer.qkv_size)
+            if started.delta_net:
+                tensors["decay"] = (dtype, 2 * started.delta_net.value_heads)
+            if started.attention and started.latent:
+                tensors["latent"] = (dtype, started.attention.head_dim)
+        else:
+            tensors["hidden"] = (dtype, spec.embedding_size)  # the lm_head's input
+        return tensors
 
-    x = _read_residual(spec, op, residual, "next.attention")
-    outputs = {"qkv": op.linear(x, "next.qkv")}
-    if residual is not stage_input:
-        outputs["next_residual"] = residual
-    return outputs
+    def define(self, op: Operations[Value]) -> dict[str, Value]:
+        """Calls the operations that make up the stage. Returns its outputs, by name."""
+        spec = self.spec
+        if self.name == LM_HEAD:
+            return {"logits": op.logits(op.input("hidden"))}
 
+        residual = stage_input = op.input("residual")
+        if self.this:
+            residual = finish_layer(spec, self.this, op, residual)
+        elif spec.projected_size:  # so far the residual stream holds only the position embeddings
+            embedded = op.norm(op.input("embedded"), None)
+            residual = op.add(residual, op.linear(embedded, "project_in"))
 
-def _finish_layer(spec: ModelSpec, op: Operations[Value], layer_input: Value, mlp: MlpSpec) -> Value:
-    """Attention's output projection and the MLP. Returns the new residual stream."""
-    x = op.linear(op.input("attended"), "this.out")
-    residual = _add_to_residual(spec, op, layer_input, x, "this.attention")
-    x = _read_residual(spec, op, layer_input if spec.parallel_residual else residual, "this.mlp")
-    if mlp.num_experts:
-        x = op.experts(x, "this")
-    else:
-        x = op.linear(x, f"this.{mlp.up}")
-        x = op.activate(x, "this.activation.divisor" if spec.scaled_activation else None)
-        x = op.linear(x, f"this.{mlp.down}")
-    return _add_to_residual(spec, op, residual, x, "this.mlp")
+        if not self.next:
+            hidden = op.norm(residual, "final_norm" if spec.final_norm else None)
+            if spec.projected_size:
+                hidden = op.linear(hidden, "project_out")
+            return {"hidden": hidden}
 
-
-def _read_residual(spec: ModelSpec, op: Operations[Value], residual: Value, part: str) -> Value:
-    """The input of attention or of the MLP."""
-    module = norm_module(part, "input") if "input" in spec.norm_places else None
-    return op.norm(residual, module)
-
-
-def _add_to_residual(spec: ModelSpec, op: Operations[Value], residual: Value, x: Value, part: str) -> Value:
-    if "output" in spec.norm_places:
-        x = op.norm(x, norm_module(part, "output"))
-    residual = op.add(residual, x)
-    if "sum" in spec.norm_places:
-        residual = op.norm_residual(residual, norm_module(part, "sum"))
-    return residual
+        outputs = start_layer(spec, self.next, op, residual)
+        if residual is not stage_input:
+            outputs["next_residual"] = residual
+        return outputs
 
 
 def body_stages(spec: ModelSpec) -> list[Stage]:
     """Every stage before the lm_head, in order."""
-    *earlier_layers, last_layer = spec.layers
-    middles = [Stage.MIDDLE if layer.mlp == spec.mlp else Stage.DENSE_MIDDLE for layer in earlier_layers]
-    last = Stage.LAST if last_layer.mlp == spec.mlp else Stage.DENSE_LAST
-    return [Stage.FIRST, *middles, last]
+    names: dict[Hashable, str] = {}
+    num_variants: Counter[str] = Counter()
+    stages = []
+    for index in range(spec.num_layers + 1):
+        structure = (_finishing_structure(spec, index - 1), _starting_structure(spec, index))
+        if structure not in names:
+            name = FIRST if index == 0 else "last" if index == spec.num_layers else "middle"
+            if index and spec.layer(index - 1).mlp.up == "dense_up":
+                name = f"dense_{name}"
+            num_variants[name] += 1
+            names[structure] = name if num_variants[name] == 1 else f"{name}_v{num_variants[name]}"
+        stages.append(Stage(names[structure], spec, index))
+    return stages
+
+
+def restarting_stage(spec: ModelSpec, layer: int) -> Stage:
+    """Starts a layer again from the residual stream. The layer must start as the first does."""
+    return Stage(FIRST, spec, layer)
+
+
+def lm_head_stage(spec: ModelSpec) -> Stage:
+    return Stage(LM_HEAD, spec, spec.num_layers + 1)
+
+
+def _starting_structure(spec: ModelSpec, index: int) -> Hashable:
+    if index == spec.num_layers:
+        return None
+    layer = spec.layer(index)
+    weights = spec.layer_weights[index]
+    shapes = tuple((name, weights.shapes[name]) for name in weights.starting)
+    formats = tuple(layer.linear_format(name.partition(".")[0]) for name in weights.starting)
+    return shapes, formats, layer.mixer.norm_eps
+
+
+def _finishing_structure(spec: ModelSpec, index: int) -> Hashable:
+    if index < 0:
+        return None
+    layer = spec.layer(index)
+    # RoPE, the window and the like belong to attention alone.
+    attention = layer.attention and replace(layer.attention, frequencies=(), rope_scale=1.0, window=0)
+    return replace(layer, attention=attention, attention_scale=1.0, kv_layer=None)
 
 
 def stored_name(weight: str, index: int, spec: ModelSpec) -> str:
-    """The name in the weight file for a weight of stage `index`: "this.up.weight" of stage 3 is in layer 2."""
+    """The name in the weight file for a weight of stage `index`."""
     if weight == "head.weight":
         return spec.lm_head_weight
     return weight.replace("this.", f"layers.{index - 1}.").replace("next.", f"layers.{index}.")
@@ -165,9 +201,10 @@ def stored_name(weight: str, index: int, spec: ModelSpec) -> str:
 
 def weight_dtype(name: str, dtype: str) -> str:
     """The dtype that a weight is held in while the model runs in `dtype`."""
-    kind = name.rpartition(".")[2]
+    *_, module, kind = name.split(".")
     if kind in _INTEGER_WEIGHTS:
         return _INTEGER_WEIGHTS[kind]
-    if "norm." in name or name == "positions.weight" or kind == "divisor":
+    is_fp32_module = module in _FP32_MODULES and not name.startswith(VISION_PREFIX)
+    if "norm." in name or kind in _FP32_KINDS or is_fp32_module:
         return "float32"
     return dtype

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, get_args
+from typing import get_args
 
 from logitrt.build.model.kinds import Activation, Norm, Shapes
 
@@ -170,15 +170,6 @@ class VisionSpec:
             shapes |= _linear("up", self.projector_size, projector.input_size, self.projector_bias)
         inputs = self.projector_size or projector.input_size
         return shapes | _linear("down", self.output_size, inputs, self.projector_bias)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "VisionSpec":
-        return cls(**with_tuples(fields))
-
-
-def with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    """JSON has only lists."""
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 def prefixed(prefix: str, shapes: Shapes) -> Shapes:

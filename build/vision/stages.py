@@ -1,4 +1,4 @@
-"""The dense stages of a vision tower and its projectors, in the operations of `model/stages.py`.
+"""The dense stages of a vision tower and its projectors, in the operations of `model/operations.py`.
 
 As in the decoder, stage s of a tower with L layers finishes layer s - 1 ("this") and starts layer s ("next").
 Attention lies between them. It is not causal, and `layout.py` gives its windows and its RoPE.
@@ -14,8 +14,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from logitrt.build.model.kinds import Activation, Norm, Shapes
-from logitrt.build.model.stages import Operations, Value
+from logitrt.build.model.layer_spec import MlpSpec
+from logitrt.build.model.operations import Operations, Value
 from logitrt.build.model.vision_spec import VISION_PREFIX, VisionSpec, prefixed
+from logitrt.plugins.gemm.formats import FLOAT, LinearFormat
 
 Kind = Literal["first", "middle", "last", "projector"]
 STAGE_NAMES = ("vision_first", "vision_middle", "vision_last", "vision_projector", "vision_deepstack")
@@ -35,13 +37,21 @@ class TowerStage:
     weight_shapes: Shapes  # by the stage's own names for them, such as "this.up.weight"
     owners: dict[str, str] = field(default_factory=dict)  # what "this" and "next" stand for, such as "layers.2"
     residual_scale: float = 1.0
+    swiglu_limit: float = 0.0
 
     @property
     def up_parts(self) -> int:
         return 2 if self.gated_mlp else 1
 
-    def is_four_bit(self, module: str) -> bool:
-        return False
+    @property
+    def routed_mlp(self) -> MlpSpec:
+        raise NotImplementedError("no vision tower has experts")
+
+    def eps_of(self, norm_module: str | None) -> float:
+        return self.norm_eps
+
+    def linear_format(self, module: str) -> LinearFormat:
+        return FLOAT
 
     def matrix_shape(self, module: str) -> tuple[int, int]:
         outputs, inputs = self.weight_shapes[f"{module}.weight"]
@@ -54,8 +64,8 @@ class TowerStage:
         in_fp32 = ("embedded", "residual", "next_residual")
         return {name: ("float32" if name in in_fp32 else dtype, width) for name, width in self.widths.items()}
 
-    def stored_name(self, weight: str) -> str:
-        role, _, rest = weight.partition(".")
+    def stored_name(self, name: str) -> str:
+        role, _, rest = name.partition(".")
         return f"{VISION_PREFIX}{self.owners.get(role, role)}.{rest}"
 
     def define(self, op: Operations[Value]) -> dict[str, Value]:

@@ -150,7 +150,9 @@ class WeightMapping:
             sources = [self._input_order(group, module) for group in hf_groups]
         else:
             sources = [self._source(hf_module, module, kind) for group in hf_groups for hf_module in group]
-        is_layer_matrix = bool(layer) and kind == "weight" and not self._stored_spec.is_four_bit(module)
+        is_layer_matrix = (
+            bool(layer) and kind == "weight" and not self._stored_spec.linear_format(name.rpartition(".")[0]).is_packed
+        )
         pieces = self._concatenate(sources, module, shape, transposed=is_layer_matrix and self._names.transposed)
         if pieces and self._names.qkv_by_head and module == "qkv" and kind != "order":
             return self._deinterleave_qkv(pieces[0])
@@ -224,11 +226,14 @@ class WeightMapping:
         if hf_module not in self._four_bit_matrices:
             self._four_bit_matrices[hf_module] = FourBitMatrix(
                 find=partial(self._take, hf_module),
-                inputs=self.spec.embedding_size if module == "head" else self.spec.matrix_shape(module)[1],
+                inputs=self.spec.embedding_size if module == "head" else self._inputs_of(module),
                 quantization=self._quantization,
                 stored_group=self._stored_spec.four_bit_group,
             )
         return self._four_bit_matrices[hf_module]
+
+    def _inputs_of(self, module: str) -> int:
+        return next(linear.inputs for name, linear in self.spec.linears.items() if name.rpartition(".")[2] == module)
 
     def _input_order(self, hf_modules: list[str], module: str) -> Tensor | None:
         """Matrices that we join into one GEMM must agree on the order of their inputs."""

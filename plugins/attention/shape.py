@@ -1,6 +1,7 @@
 """The settings of one attention layer, which the CPU and CUDA versions both follow."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -13,11 +14,36 @@ class AttentionShape:
     window: int = 0  # sliding window: how many keys a query sees, its own included; 0 for all
     cap: float = 0.0  # soft cap: a score x becomes cap * tanh(x / cap); 0 for none
     slopes: tuple[float, ...] = ()  # ALiBi, by head; valid only with the usual softmax scale, 1 / sqrt(head_dim)
-    qk_norm: str | None = None  # an RMS norm of Q and K before RoPE: over each "head", or over the "whole" row
+    qk_norm: Literal["head", "whole"] | None = None  # an RMS norm of Q and K before RoPE: by head, or over the row
     norm_eps: float = 0.0
     rope_axes: tuple[int, ...] = ()  # for each frequency, its column of `Batch.rope_positions`
+    value_norm: bool = False  # an RMS norm of V by head, with no weight
+    sinks: bool = False  # each head has a learned score that takes part in its softmax, and has no value
+    query_growth: float = 0.0  # a query at position p is multiplied by 1 + this * log(1 + p // query_growth_period)
+    query_growth_period: int = 0
+    reads_only: bool = False  # `qkv` holds only queries, and the K/V cache is one that an earlier layer has written
+    # Latent attention, with one K/V head. `qkv` holds only queries, and the key comes in a tensor of its own. It is
+    # RoPE's dimensions and then this many more, which get an RMS norm and are the value too. Only the key is cached.
+    latent_dim: int = 0
 
     @property
     def group(self) -> int:
         """How many query heads share one key/value head."""
         return self.heads // self.kv_heads
+
+    @property
+    def qkv_size(self) -> int:
+        kv_heads = 0 if self.reads_only or self.latent_dim else self.kv_heads
+        return (self.heads + 2 * kv_heads) * self.head_dim
+
+    @property
+    def attended_size(self) -> int:
+        return self.heads * (self.latent_dim or self.head_dim)
+
+    @property
+    def norm_size(self) -> int:
+        """The length of the layer's `qk_norm.weight`: Q's weight and then K's, or the latent's. 0 if it has none."""
+        if self.latent_dim or not self.qk_norm:
+            return self.latent_dim
+        query_heads, key_heads = (1, 1) if self.qk_norm == "head" else (self.heads, self.kv_heads)
+        return (query_heads if self.reads_only else query_heads + key_heads) * self.head_dim

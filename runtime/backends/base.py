@@ -41,6 +41,9 @@ class Limits:
     patch_cost: float = 0.0  # the vision tower takes about as long over a patch as the decoder over this many tokens
     max_loras: int = 0  # different adapters in one step; 0 if requests may not have one
     max_lora_rank: int = 0
+    state_slots: int = 0  # for the states of recurrent layers: those of running sequences, and snapshots
+    window_tokens: int = 0  # slots in the sliding-window layers' own pool; 0 if they have `kv_tokens`, like the others
+    window: int = 0  # with `window_tokens`, the most keys that such a layer's query sees, its own included
 
     @property
     def row_cells(self) -> int:

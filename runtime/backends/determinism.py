@@ -117,11 +117,10 @@ def _probe_adapter(spec: ModelSpec, rank: int) -> Adapter:
     """Random, on the first and the last layer."""
     rng = np.random.default_rng(rank)
     linears = {}
-    for layer in (0, spec.num_layers - 1):
-        mlp = spec.layer(layer).mlp
-        for module in ("qkv", "out", *(() if mlp.num_experts else (mlp.up, mlp.down))):
-            outputs, inputs = spec.matrix_shape(module)
+    for name in spec.adaptable_linears:
+        if name.startswith(("layers.0.", f"layers.{spec.num_layers - 1}.")):
+            outputs, inputs, _ = spec.linears[name]
             a = rng.standard_normal((rank, inputs), np.float32) * inputs**-0.5
             b = rng.standard_normal((outputs, rank), np.float32) * 0.1 * rank**-0.5
-            linears[f"layers.{layer}.{module}"] = [LoraPart(0, a, b)]
+            linears[name] = [LoraPart(0, a, b)]
     return Adapter(f"probe of rank {rank}", linears)

@@ -12,7 +12,7 @@ from logitrt.build.families import describe
 from logitrt.build.graphs.onnx_plan import plan_graph
 from logitrt.build.graphs.tensorrt import LM_HEAD_WITH_PLUGIN, PlanRecipe, TensorRtError, import_tensorrt, plan_recipes
 from logitrt.build.model.segments import segments
-from logitrt.build.model.stages import Stage
+from logitrt.build.model.stages import lm_head_stage
 from logitrt.utils.arrays import DTYPES
 from support.checkpoints import CONFIGS
 from support.vision_models import vision_config
@@ -110,8 +110,8 @@ def test_inputs_outputs_and_profiles():
 
 def test_the_lm_head_with_the_plugin_feeds_it_fp32_logits():
     spec = describe(CONFIGS["gpt2"])
-    (segment,) = segments(Stage.LM_HEAD, spec, "float16")
-    graph = onnx.load_from_string(plan_graph(segment, spec, "float16", with_plugin=True)).graph
+    (segment,) = segments(lm_head_stage(spec), "float16")
+    graph = onnx.load_from_string(plan_graph(segment, lm_head_stage(spec), "float16", with_plugin=True)).graph
     plugin = graph.node[-1]
     assert plugin.op_type == "LogitrtLogprobs"
     assert plugin.input == ["logits", "lm_head_rows", "selected_ids"]

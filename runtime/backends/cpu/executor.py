@@ -12,7 +12,6 @@ import onnxruntime
 from logitrt.build.engine.folder import EngineFolder
 from logitrt.build.engine.manifest import Manifest
 from logitrt.build.graphs.onnx_attention import attend_tiles_graph
-from logitrt.build.graphs.onnx_cpu import adaptable_linears
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.weights.safetensors_io import StoredTensor, read_tensors
 from logitrt.build.weights.update import Update, is_partial, write_updated
@@ -106,7 +105,7 @@ class OnnxRuntimeExecutor:
         kv_tokens = options.pool_tokens(requested, resources.free_memory(), kv_bytes_per_token)
         self.limits = replace(requested, kv_tokens=kv_tokens)
         self.step_sizes = [size for size in _STEP_SIZES if size <= requested.max_num_tokens]
-        self._layer_shapes = [layer.attention for layer in spec.layers]
+        self._layer_shapes = [layer.attention for layer in spec.layers if layer.attention]
         self._distinct_shapes = spec.attention_shapes
         self._threads = StepThreads()
         (self._attention_session,) = open_sessions(
@@ -114,7 +113,8 @@ class OnnxRuntimeExecutor:
         )
         self._block_threads = None if options.deterministic else _block_threads(engine, self._threads)
         self._adapters = AdapterBank(
-            adaptable_linears(spec), ranks_per_term(options.max_lora_rank, options.deterministic)
+            {name: spec.linears[name].outputs for name in spec.adaptable_linears},
+            ranks_per_term(options.max_lora_rank, options.deterministic),
         )
         self.wake_up()
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from logitrt.build.graphs.onnx_cpu import cpu_stage_graph
 from logitrt.build.model.spec import ModelSpec
-from logitrt.build.model.stages import Stage, body_stages
+from logitrt.build.model.stages import body_stages, lm_head_stage, restarting_stage
 from logitrt.build.weights.safetensors_io import StoredTensor
 from logitrt.runtime.backends.cpu import step_graph
 from logitrt.runtime.backends.cpu.embedding import FileEmbedding
@@ -24,13 +24,13 @@ class Network:
     ) -> None:
         """On success, it takes over what `files` holds."""
         self.weights = weights
-        stages = list(enumerate(body_stages(spec)))
-        deepstack_stages = [(layer, Stage.FIRST) for layer in range(1, spec.num_deepstack_layers + 1)]
+        stages = body_stages(spec)
+        deepstack_stages = [restarting_stage(spec, layer) for layer in range(1, spec.num_deepstack_layers + 1)]
         graphs = [
-            cpu_stage_graph(stage, index, spec, weights, options.deterministic, options.max_lora_rank)
-            for index, stage in stages + deepstack_stages
+            cpu_stage_graph(stage, weights, options.deterministic, options.max_lora_rank)
+            for stage in stages + deepstack_stages
         ]
-        graphs.append(cpu_stage_graph(Stage.LM_HEAD, len(stages), spec, weights, options.deterministic))
+        graphs.append(cpu_stage_graph(lm_head_stage(spec), weights, options.deterministic))
         # The step graph rounds differently from the stages, so results would depend on the size of the step.
         has_step_graph = not options.deterministic and step_graph.is_worthwhile(spec) and step_graph.is_supported(spec)
         self.step_graph = step_graph.StepGraph(spec, weights, options.max_lora_rank) if has_step_graph else None

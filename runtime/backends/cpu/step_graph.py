@@ -19,7 +19,7 @@ from logitrt.build.graphs.onnx_attention import attention_weights
 from logitrt.build.graphs.onnx_cpu import CpuLowering, FourBitOperand, cpu_graph
 from logitrt.build.graphs.tape import FLOAT, INT32, INT64
 from logitrt.build.model.spec import ModelSpec
-from logitrt.build.model.stages import body_stages, define
+from logitrt.build.model.stages import body_stages
 from logitrt.build.weights.safetensors_io import StoredTensor
 from logitrt.plugins.attention.cpu_plan import StepPlan, value_offset
 from logitrt.plugins.attention.shape import AttentionShape
@@ -80,7 +80,7 @@ def is_supported(spec: ModelSpec) -> bool:
 class StepGraph:
     def __init__(self, spec: ModelSpec, weights: Mapping[str, StoredTensor], max_lora_rank: int) -> None:
         self._shapes = spec.attention_shapes
-        self._shape_of_layer = [self._shapes.index(layer.attention) for layer in spec.layers]
+        self._shape_of_layer = [self._shapes.index(layer.attention) for layer in spec.layers if layer.attention]
         graph = cpu_graph(partial(_StepLowering, spec, weights), _record_step, max_lora_rank)
         (session,) = open_sessions([graph], weights["embedding.weight"].path, four_bit=True)
         self._session = AdaptableSession(session)
@@ -162,12 +162,11 @@ class _AttentionInputs:
 
 def _record_step(lowering: "_StepLowering") -> dict[str, ir.Value]:
     """The outputs are each layer's heads, the hidden state, and the sum of all that was rounded to int8."""
-    spec = lowering.spec
     outputs = {}
-    for index, stage in enumerate(body_stages(spec)):
-        lowering.stage_index = index
-        values = define(stage, spec, lowering)
-        if stage.is_last:
+    for index, stage in enumerate(body_stages(lowering.model)):
+        lowering.spec = stage
+        values = stage.define(lowering)
+        if not stage.next:
             outputs["hidden"] = values["hidden"]
             continue
         attended, heads = lowering.attention(values["qkv"], layer=index)
@@ -181,7 +180,8 @@ def _record_step(lowering: "_StepLowering") -> dict[str, ir.Value]:
 
 class _StepLowering(CpuLowering):
     def __init__(self, spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> None:
-        super().__init__(spec, 0, weights, deterministic=False)
+        super().__init__(body_stages(spec)[0], weights, deterministic=False)
+        self.model = spec
         self.named_values: dict[str, ir.Value] = {}  # the graph's inputs, and what one stage hands to the next
         self._rounded: list[ir.Value] = []
 
@@ -204,7 +204,7 @@ class _StepLowering(CpuLowering):
 
     def _int8_digits(self, x: ir.Value) -> ir.Value:
         """`x`, then what rounding it to int8 loses, then what rounding that loses, stacked."""
-        group = self.spec.four_bit_group
+        group = self.model.four_bit_group
         eye = np.eye(group)[:, None]
         # Multiplying by the identity rounds a row exactly as the real GEMM will.
         identity = FourBitOperand(
@@ -213,6 +213,7 @@ class _StepLowering(CpuLowering):
             zeros=self.constant(np.zeros(group), np.uint8),
             outputs=group,
             inputs=group,
+            group=group,
         )
         digits = [self.reshape(x, -1, group)]
         self._rounded.append(digits[0])
@@ -228,8 +229,9 @@ class _StepLowering(CpuLowering):
 
     def attention(self, qkv: ir.Value, layer: int) -> tuple[ir.Value, ir.Value]:
         """Returns attention's output, and the layer's heads after Q/K norms and RoPE."""
-        shape = self.spec.layer(layer).attention
-        index = self.spec.attention_shapes.index(shape)
+        shape = self.model.layer(layer).attention
+        assert shape
+        index = self.model.attention_shapes.index(shape)
         inputs = {
             name: self._attention_input(f"{name}.{index}", dtype, rank)
             for name, (dtype, rank) in _ATTENTION_INPUTS.items()
@@ -246,14 +248,14 @@ class _StepLowering(CpuLowering):
             stored = self.emit("Gather", pool, pool_rows)
             return self.emit("ScatterND", stored, inputs["new_places"], self.emit("Gather", heads, new_heads))
 
-        scale = self.constant(self.spec.layer(layer).attention_scale / (shape.cap or 1))
+        scale = self.constant(self.model.layer(layer).attention_scale / (shape.cap or 1))
         queries = self.emit("Mul", self.emit("Gather", heads, inputs["query_heads"]), scale)
         keys = gather_kv(inputs["key_rows"], inputs["new_key_heads"])
         weights = attention_weights(self, queries, keys, inputs["mask"], shape.cap)
         values = gather_kv(inputs["value_rows"], inputs["new_value_heads"])
         results = self.reshape(self.emit("MatMul", weights, values), -1, shape.head_dim)
         attended = self.emit("Gather", results, inputs["result_rows"])
-        return self.reshape(attended, -1, self.spec.attended_size), heads
+        return self.reshape(attended, -1, self.model.attended_size), heads
 
     def _norm_qk(self, qkv: ir.Value, shape: AttentionShape) -> ir.Value:
         q_size = shape.heads * shape.head_dim
@@ -265,7 +267,7 @@ class _StepLowering(CpuLowering):
         q_scale, k_scale = self.op_multi_out("Split", [scales, self.int64s(q_span, k_span)], num_outputs=2)
 
         def norm(x: ir.Value, span: int, scale: ir.Value) -> ir.Value:
-            normed = self.rms_norm(self.reshape(x, 0, -1, span), scale)
+            normed = self.rms_norm(self.reshape(x, 0, -1, span), scale, self.model.norm_eps)
             return self.reshape(normed, 0, -1)
 
         return self.emit("Concat", norm(q, q_span, q_scale), norm(k, k_span, k_scale), v, axis=1)

@@ -7,7 +7,7 @@ from functools import partial
 from logitrt.build.engine.folder import EngineFolder
 from logitrt.build.graphs.tensorrt import LM_HEAD_TILE_ROWS
 from logitrt.build.model.spec import ModelSpec
-from logitrt.build.model.stages import Stage, body_stages, define
+from logitrt.build.model.stages import Stage, body_stages
 from logitrt.build.vision.stages import TowerStage
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.cuda.driver import CudaDevice
@@ -72,8 +72,8 @@ class _LoweredBody:
         """The stages have the same GEMMs and the same scratch, with `lora` or without."""
         body = {}
         for stage in dict.fromkeys(body_stages(self._spec)):
-            lowering = CublasLowering(self._spec, self._dtype, replace(self._kernels, lora=lora))
-            for name, result in define(stage, self._spec, lowering).items():
+            lowering = CublasLowering(stage, self._dtype, replace(self._kernels, lora=lora))
+            for name, result in stage.define(lowering).items():
                 lowering.output(name, result)
             for tensor in lowering.intermediates:
                 if tensor.name not in self._scratch:

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from logitrt.build.model.stages import StageSpec
+from logitrt.build.model.operations import StageSpec
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.elementwise.cuda import ActivationKernels, NormKernel, Term
 from logitrt.plugins.gemm.cublas import GemmShape
 from logitrt.plugins.lora.cuda import LoraKernels
 from logitrt.runtime.backends.gpu.gemms.custom import CustomGemms
 from logitrt.runtime.backends.gpu.gemms.dense import DenseGemms
-from logitrt.runtime.backends.gpu.lora.linears import PARTS, first_linear
+from logitrt.runtime.backends.gpu.lora.linears import PARTS
 from logitrt.runtime.backends.gpu.stages import GetTensor, RunStage
 
 
@@ -66,18 +66,26 @@ class CublasLowering:
         _, width = self._spec.stage_tensors(self._dtype)[name]
         return LazyTensor(name, width, is_residual=name != "attended")  # the other inputs are fp32
 
-    def experts(self, x: LazyTensor, layer: str) -> LazyTensor:
+    def experts(self, x: LazyTensor, router_input: LazyTensor, layer: str) -> LazyTensor:
         out = self._new_tensor(layer, x.width)
 
         def launch(num_rows: int, tensor: GetTensor) -> None:
-            self._kernels.custom_gemms.experts(num_rows, tensor, layer, x=tensor(x.name), out=tensor(out.name))
+            self._kernels.custom_gemms.experts(
+                self._spec,
+                num_rows,
+                tensor,
+                layer,
+                x=tensor(x.name),
+                router_input=tensor(router_input.name),
+                out=tensor(out.name),
+            )
 
         self.launches.append(launch)
         return out
 
     def linear(self, x: LazyTensor, module: str) -> LazyTensor:
         outputs, _ = self._spec.matrix_shape(module)
-        if self._spec.is_four_bit(module):
+        if self._spec.linear_format(module).is_packed:
             return self._four_bit_linear(x, module, outputs)
         out = self._new_tensor(module, outputs, self._if_stored(module, "bias"))
         shape = GemmShape(outputs, x.width, self._dtype, self._dtype)
@@ -94,7 +102,9 @@ class CublasLowering:
         out = self._new_tensor(module, outputs)  # this kernel adds the bias itself
 
         def launch(num_rows: int, tensor: GetTensor) -> None:
-            self._kernels.custom_gemms.linear(num_rows, tensor, module, x=tensor(x.name), out=tensor(out.name))
+            self._kernels.custom_gemms.linear(
+                self._spec, num_rows, tensor, module, x=tensor(x.name), out=tensor(out.name)
+            )
 
         self.launches.append(self._with_adapters(launch, module, x, out))
         return out
@@ -102,9 +112,8 @@ class CublasLowering:
     def _with_adapters(self, gemm: RunStage, module: str, x: LazyTensor, out: LazyTensor) -> RunStage:
         """The GEMM is the same with adapters as without, so a row that has none keeps its bits."""
         lora = self._kernels.lora
-        if lora is None or not (linear := first_linear(lora.layout.linears, module)):
+        if lora is None or not (shape := lora.layout.linears.get(self._spec.stored_name(module))):
             return gemm
-        shape = lora.layout.linears[linear]
 
         def launch(num_rows: int, tensor: GetTensor) -> None:
             parts = tensor(f"{module}.{PARTS}")
@@ -149,7 +158,7 @@ class CublasLowering:
                 sum_out=sum_out,
                 norm_weight=_optional(tensor, weight_name),
                 norm_bias=_optional(tensor, bias_name),
-                eps=self._spec.norm_eps,
+                eps=self._spec.eps_of(module),
                 out=tensor(out.name),
                 out_fp32=sum_out if replaces_residual else None,
             )

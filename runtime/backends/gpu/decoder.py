@@ -63,7 +63,7 @@ class GpuDecoder:
         max_tokens = limits.max_num_tokens
 
         # Layers may differ in their window and RoPE, but all have the same heads. So any layer's shape sizes these.
-        any_shape = spec.layer(0).attention
+        any_shape = spec.attention_shapes[0]
         scratch = AttentionScratch.allocate(device, any_shape, dtype, max_tokens)
         self._planner = AttentionPlanner(any_shape, device.multiprocessors, limits.table_size)
         self._slot_shape = kv_slot_shape(any_shape)
@@ -82,7 +82,9 @@ class GpuDecoder:
         self._edit_slot_table = prepare_slot_table_edits(device, self.step, self._slot_table)
 
         self.buffers = {"step": self.step}  # the expert kernels inside a stage read the step too
-        for name, (tensor_dtype, width) in spec.stage_tensors(dtype).items():
+        self._body = body_stages(spec)
+        tensors = {name: each for stage in self._body for name, each in stage.stage_tensors(dtype).items()}
+        for name, (tensor_dtype, width) in tensors.items():
             self.buffers[name] = device.allocate((max_tokens, width), DTYPES[tensor_dtype])
         if spec.vision:
             self._features = device.allocate((max_tokens, spec.vision.feature_size), np.float32)
@@ -139,16 +141,16 @@ class GpuDecoder:
         self._edit_slot_table()
         self._enqueue_embedding(num_tokens)
         buffers = dict(self.buffers)
-        for index, stage in enumerate(body_stages(spec)):
+        for index, stage in enumerate(self._body):
             stages[stage](num_tokens, partial(self._stage_tensor, buffers, index))
             # A stage that changes the residual stream writes it to a second buffer, which the next stage reads.
-            wrote_residual = stage != Stage.FIRST or spec.projected_size
+            wrote_residual = index > 0 or spec.projected_size
             if wrote_residual:
                 buffers["residual"], buffers["next_residual"] = buffers["next_residual"], buffers["residual"]
             if 1 <= index <= spec.num_deepstack_layers:
                 self._apply_features(num_rows=num_tokens, vector=index, residual=buffers["residual"])
                 # The stage has already started the next layer, from the stream as it was. So that is done again.
-                stages[Stage.FIRST](num_tokens, partial(self._stage_tensor, buffers, index))
+                stages[self._body[0]](num_tokens, partial(self._stage_tensor, buffers, index))
             if index < spec.num_layers:
                 self.enqueue_attention(num_tokens, layer=index)
 
@@ -176,7 +178,9 @@ class GpuDecoder:
             self._apply_features(num_rows=num_tokens, vector=0, residual=self.buffers["residual"])
 
     def enqueue_attention(self, num_tokens: int, layer: int) -> None:
-        attend = self._attention[self._spec.layer(layer).attention]
+        shape = self._spec.layer(layer).attention
+        assert shape
+        attend = self._attention[shape]
         attend(
             num_tokens=num_tokens,
             step=self.step,

@@ -10,7 +10,7 @@ import numpy as np
 from logitrt.build.engine.folder import EngineFolder
 from logitrt.build.graphs.tensorrt import LM_HEAD_WITH_PLUGIN, PlanRecipe, import_tensorrt, plan_recipes, tensorrt_log
 from logitrt.build.model.segments import Segment, TracedOp, TracedTensor, segments
-from logitrt.build.model.stages import Stage, body_stages
+from logitrt.build.model.stages import LM_HEAD, Stage, body_stages
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.cuda.driver import CudaDevice
 from logitrt.plugins.logprobs import tensorrt_plugin
@@ -75,23 +75,22 @@ class TensorRtStages:
             self.lm_head_options.append(
                 LmHeadOption("an engine with the logprob plugin", open_with_plugin, has_logprob_plugin=True)
             )
-        open_plain = partial(self._open_lm_head, self._recipes[Stage.LM_HEAD])
+        open_plain = partial(self._open_lm_head, self._recipes[LM_HEAD])
         self.lm_head_options.append(LmHeadOption("its TensorRT plan", open_plain))
         self.lm_head_options.append(cublas.lm_head_option(device, engine.spec, dtype))
 
     def _open_stage(self, stage: Stage) -> RunStage:
-        spec = self._engine.spec
         parts: list[RunStage] = []
         scratch: dict[str, DeviceArray] = {}
-        for segment in segments(stage, spec, self._dtype):
+        for segment in segments(stage, self._dtype):
             if segment.is_plan:
                 plan = self._load(self._recipes[segment.name])
                 self._plans.append(plan)
                 parts.append(_in_pieces(plan, segment))
             else:
-                parts += [partial(self._run_custom, call) for call in segment.calls]
+                parts += [partial(self._run_custom, stage, call) for call in segment.calls]
             for output in segment.outputs:
-                if output.name not in spec.stage_tensors(self._dtype):
+                if output.name not in stage.stage_tensors(self._dtype):
                     scratch[output.name] = self._scratch_for(output)
         return in_sequence(parts, scratch)
 
@@ -102,11 +101,14 @@ class TensorRtStages:
             self._scratch[key] = self._device.allocate((self._max_num_tokens, tensor.width), DTYPES[tensor.dtype])
         return self._scratch[key]
 
-    def _run_custom(self, call: TracedOp, num_rows: int, tensor: GetTensor) -> None:
-        operation = self._custom_gemms.experts if call.operation == "experts" else self._custom_gemms.linear
-        (x,) = call.inputs
-        (module,) = call.names
-        operation(num_rows, tensor, str(module), x=tensor(x.name), out=tensor(call.output.name))
+    def _run_custom(self, stage: Stage, call: TracedOp, num_rows: int, tensor: GetTensor) -> None:
+        x, *others = (tensor(each.name) for each in call.inputs)
+        (module,) = map(str, call.names)
+        out = tensor(call.output.name)
+        if call.operation == "experts":
+            self._custom_gemms.experts(stage, num_rows, tensor, module, x=x, router_input=others[0], out=out)
+        else:
+            self._custom_gemms.linear(stage, num_rows, tensor, module, x=x, out=out)
 
     def _load(self, recipe: PlanRecipe) -> LoadedPlan:
         if recipe.with_plugin:

@@ -79,7 +79,7 @@ def random_adapter(spec, seed, rank, modules=("qkv", "out", "up", "down")):
     linears = {}
     for index, layer in enumerate(spec.layers):
         for module in set(modules) & {"qkv", "out", *(() if layer.mlp.num_experts else (layer.mlp.up, layer.mlp.down))}:
-            outputs, inputs = spec.matrix_shape(module)
+            outputs, inputs, _ = spec.linears[f"layers.{index}.{module}"]
             a = rng.standard_normal((rank, inputs), np.float32) * inputs**-0.5
             b = rng.standard_normal((outputs - 4 * seed, rank), np.float32) * 0.3 * rank**-0.5
             linears[f"layers.{index}.{module}"] = [LoraPart(4 * seed, a, b)]

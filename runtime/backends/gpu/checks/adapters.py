@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from logitrt.build.model.spec import ModelSpec
+from logitrt.build.model.stages import Stage, body_stages
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.cuda.device import Device, write
 from logitrt.plugins.lora.adapter import Adapter, LoraPart
@@ -14,7 +15,7 @@ from logitrt.plugins.lora.cuda import LoraKernels
 from logitrt.plugins.lora.layout import LinearShape, plan_tiles
 from logitrt.runtime.backends.gpu.checks.reference import ReferenceOperations
 from logitrt.runtime.backends.gpu.checks.stages import StageCheck
-from logitrt.runtime.backends.gpu.lora.linears import PARTS, first_linear
+from logitrt.runtime.backends.gpu.lora.linears import PARTS
 from logitrt.utils.arrays import DTYPES, Array
 
 _MAX_RANK = 24  # more than one group, and not a whole number of them
@@ -31,15 +32,14 @@ def _make_parts(shape: LinearShape, rank: int, dtype: str, rng: np.random.Genera
 
 
 class _AdaptedReference(ReferenceOperations):
-    def __init__(self, spec: ModelSpec, weights: dict[str, Array], inputs: dict[str, Array], adapter: Adapter) -> None:
-        super().__init__(spec, weights, inputs)
+    def __init__(self, stage: Stage, weights: dict[str, Array], inputs: dict[str, Array], adapter: Adapter) -> None:
+        super().__init__(stage, weights, inputs)
         self._linears = adapter.linears
 
     def linear(self, x: Array, module: str, expert: int = 0) -> Array:
         out = super().linear(x, module, expert)
-        if name := first_linear(self._linears, module):
-            for at, a, b in self._linears[name]:
-                out[:, at : at + len(b)] += x @ a.T @ b.T
+        for at, a, b in self._linears.get(self._spec.stored_name(module), ()):
+            out[:, at : at + len(b)] += x @ a.T @ b.T
         return out
 
 
@@ -57,23 +57,23 @@ class AdaptedStageCheck(StageCheck):
         self._kernels = kernels
         rng = np.random.default_rng(0)
         rank = min(layout.max_rank, _MAX_RANK)
-        first_names: dict[str, str] = {}
-        for name in layout.linears:
-            first_names.setdefault(name.rpartition(".")[2], name)
-        linears = {name: _make_parts(layout.linears[name], rank, layout.dtype, rng) for name in first_names.values()}
+        stages = dict.fromkeys(body_stages(spec))
+        layers = tuple(f"layers.{layer}." for stage in stages for layer in (stage.index - 1, stage.index))
+        checked = {name: shape for name, shape in layout.linears.items() if name.startswith(layers)}
+        linears = {name: _make_parts(shape, rank, layout.dtype, rng) for name, shape in checked.items()}
         self._adapter = Adapter(digest="", linears=linears)
         table, matrices = layout.pack(self._adapter)
         write(device, kernels.tables, table)
         write(device, kernels.matrices, matrices)
 
-    def _reference(self, weights: dict[str, Array], inputs: dict[str, Array]) -> ReferenceOperations:
-        return _AdaptedReference(self._spec, weights, inputs, self._adapter)
+    def _reference(self, stage: Stage, weights: dict[str, Array], inputs: dict[str, Array]) -> ReferenceOperations:
+        return _AdaptedReference(stage, weights, inputs, self._adapter)
 
-    def _tensor(self, name: str) -> DeviceArray:
+    def _tensor(self, stage: Stage, name: str) -> DeviceArray:
         module, _, kind = name.rpartition(".")
-        if kind == PARTS and (linear := first_linear(self._adapter.linears, module)):
-            return self._kernels.parts_of(linear)
-        return super()._tensor(name)
+        if kind == PARTS:
+            return self._kernels.parts_of(stage.stored_name(module))
+        return super()._tensor(stage, name)
 
     def _write_step(self, num_tokens: int) -> None:
         super()._write_step(num_tokens)

@@ -6,29 +6,36 @@ Each matrix repeats a few rows, so the reference is quick and small however larg
 """
 
 import math
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import numpy as np
 
-from logitrt.build.model.spec import ModelSpec
-from logitrt.build.model.stages import StageSpec, weight_dtype
-from logitrt.build.model.vision_spec import VISION_PREFIX
+from logitrt.build.model.kinds import Activation
+from logitrt.build.model.operations import StageSpec
+from logitrt.build.model.segments import segments
+from logitrt.build.model.stages import Stage, weight_dtype
 from logitrt.utils.arrays import STORED_DTYPES, Array
 
 _DISTINCT_ROWS = 31  # a prime, so that a kernel which reads the wrong tile finds different rows there
 _NIBBLE_SPREAD = 4.7  # the standard deviation of a 4-bit weight minus its zero point
-# The body reads none of these, except that each weight of a layer is used once.
-_UNUSED_WEIGHTS = ("embedding.", "positions.", "head.", "layers.", VISION_PREFIX)
 Spec = TypeVar("Spec", bound=StageSpec)
 
 
-def make_weights(spec: ModelSpec, dtype: str, rng: np.random.Generator) -> dict[str, Array]:
-    """The first rows of each weight that the stages read, by its stored name. Later rows repeat them."""
-    used_in_layers = {f"layers.{layer}.{name}" for name, layer in spec.first_layer_with.items()}
+def make_weights(stage: Stage, dtype: str, rng: np.random.Generator) -> dict[str, Array]:
+    """The first rows of each weight that the stage reads, by the stage's name for it. Later rows repeat them."""
+    calls = [call for segment in segments(stage, dtype) for call in segment.calls]
+    modules = {name for call in calls for name in call.names if isinstance(name, str)}
     weights = {}
-    for name, shape in spec.weight_shapes.items():
-        if name in used_in_layers or not name.startswith(_UNUSED_WEIGHTS):
-            weights[name] = make_weight(spec, name, shape, rng).astype(STORED_DTYPES[weight_dtype(name, dtype)])
+    for stored, shape in stage.spec.weight_shapes.items():
+        for name in (
+            stored,
+            stored.replace(f"layers.{stage.index - 1}.", "this."),
+            stored.replace(f"layers.{stage.index}.", "next."),
+        ):
+            module = name.rpartition(".")[0]
+            is_expert = "this" in modules and module in ("this.router", "this.up", "this.down")
+            if name in modules or module in modules or is_expert:
+                weights[name] = make_weight(stage, name, shape, rng).astype(STORED_DTYPES[weight_dtype(name, dtype)])
     return weights
 
 
@@ -70,17 +77,14 @@ class DenseReference(Generic[Spec]):
         self._weights = weights
         self._inputs = inputs
 
-    def _key(self, weight: str) -> str:
-        return weight
-
     def _matrix(self, module: str) -> Array:
         return self._weight(module, "weight").astype(np.float64)
 
     def _weight(self, module: str, kind: str) -> Array:
-        return self._weights[self._key(f"{module}.{kind}")]
+        return self._weights[f"{module}.{kind}"]
 
     def _has_weight(self, module: str, kind: str) -> bool:
-        return self._key(f"{module}.{kind}") in self._weights
+        return f"{module}.{kind}" in self._weights
 
     def input(self, name: str) -> Array:
         return self._inputs[name].astype(np.float64)
@@ -92,7 +96,7 @@ class DenseReference(Generic[Spec]):
         x = residual
         if self._spec.norm == "layer":
             x = x - x.mean(axis=1, keepdims=True)
-        x = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + self._spec.norm_eps)
+        x = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + self._spec.eps_of(module))
         return self._add_bias(x * self._weight(module, "weight"), module)
 
     def _add_bias(self, x: Array, module: str) -> Array:
@@ -112,13 +116,29 @@ class DenseReference(Generic[Spec]):
     def activate(self, x: Array, divisor: str | None) -> Array:
         if self._spec.gated_mlp:
             gate, up = np.split(x, 2, axis=1)
-            x = self._activation(gate) * up
+            x = self._activation(gate, self._spec.activation) * up
         else:
-            x = self._activation(x)
-        return x if divisor is None else x / self._weights[self._key(divisor)]
+            x = self._activation(x, self._spec.activation)
+        return x if divisor is None else x / self._weights[divisor]
 
-    def _activation(self, x: Array) -> Array:
-        match self._spec.activation:
+    def linear_by_head(self, x: Array, module: str) -> Array:
+        _, inputs = self._spec.matrix_shape(module)
+        heads = np.split(x, x.shape[1] // inputs, axis=1)
+        return np.hstack([self.linear(head, module, index) for index, head in enumerate(heads)])
+
+    def gate(self, x: Array, gate: Array, activation: Activation | Literal["sigmoid"]) -> Array:
+        return x * self._activation(gate, activation)
+
+    def sum(self, x: Array, y: Array, scale: float) -> Array:
+        return (x + y) * scale
+
+    def scale(self, residual: Array, weight: str) -> Array:
+        return residual * self._weights[weight]
+
+    def _activation(self, x: Array, activation: Activation | Literal["sigmoid"]) -> Array:
+        match activation:
+            case "sigmoid":
+                return _sigmoid(x)
             case "relu":
                 return np.maximum(x, 0)
             case "gelu":
@@ -130,7 +150,7 @@ class DenseReference(Generic[Spec]):
             case "silu":
                 return x * _sigmoid(x)
 
-    def experts(self, x: Array, layer: str) -> Array:
+    def experts(self, x: Array, router_input: Array, layer: str) -> Array:
         raise NotImplementedError("only a decoder has experts")
 
     def add(self, residual: Array, x: Array) -> Array:
@@ -140,21 +160,18 @@ class DenseReference(Generic[Spec]):
         raise NotImplementedError("the LM head has a check of its own: see lm_head.py")
 
 
-class ReferenceOperations(DenseReference[ModelSpec]):
+class ReferenceOperations(DenseReference[Stage]):
     """`stages.Operations` for the decoder's body, on the result of `make_weights`."""
 
-    def __init__(self, spec: ModelSpec, weights: dict[str, Array], inputs: dict[str, Array]) -> None:
+    def __init__(self, spec: Stage, weights: dict[str, Array], inputs: dict[str, Array]) -> None:
         super().__init__(spec, weights, inputs)
         self._matrices: dict[str, Array] = {}
         # For each row, by how much its last chosen expert beat the best of the others.
         self.routing_margins = np.full(len(inputs["residual"]), np.inf)
 
-    def _key(self, weight: str) -> str:
-        return self._spec.name_in_first_layer(weight)
-
     def _matrix(self, module: str) -> Array:
         if module not in self._matrices:
-            if self._spec.is_four_bit(module):
+            if self._spec.linear_format(module).is_packed:
                 self._matrices[module] = self._dequantise(module)
             else:
                 self._matrices[module] = super()._matrix(module)
@@ -162,21 +179,23 @@ class ReferenceOperations(DenseReference[ModelSpec]):
 
     def _dequantise(self, module: str) -> Array:
         nibbles = _unpack_nibbles(self._weight(module, "nibbles"))
-        groups = np.arange(nibbles.shape[1]) // self._spec.four_bit_group
+        groups = np.arange(nibbles.shape[1]) // self._spec.linear_format(module).group
         zeros = _unpack_nibbles(self._weight(module, "zeros"))[:, groups]
         return (nibbles - zeros) * self._weight(module, "scales").astype(np.float64)[:, groups]
 
-    def experts(self, x: Array, layer: str) -> Array:
-        spec = self._spec
-        logits = self.linear(x, f"{layer}.router")
+    def experts(self, x: Array, router_input: Array, layer: str) -> Array:
+        mlp = self._spec.routed_mlp
+        router = mlp.router
+        assert router
+        logits = self.linear(router_input, f"{layer}.router")
         ranked = -np.sort(-logits, axis=1)
-        last_chosen = ranked[:, spec.experts_per_token - 1]
-        if spec.experts_per_token < spec.num_experts:
-            self.routing_margins = last_chosen - ranked[:, spec.experts_per_token]
+        last_chosen = ranked[:, router.experts_per_token - 1]
+        if router.experts_per_token < mlp.num_experts:
+            self.routing_margins = last_chosen - ranked[:, router.experts_per_token]
 
         is_chosen = logits >= last_chosen[:, None]
         scores = np.exp(logits - ranked[:, :1])
-        counted_scores = np.where(is_chosen, scores, 0) if spec.normalise_shares else scores
+        counted_scores = np.where(is_chosen, scores, 0) if router.normalise else scores
         routing_weights = scores / counted_scores.sum(axis=1, keepdims=True)
         total = np.zeros_like(x)
         for expert in np.flatnonzero(is_chosen.any(axis=0)).tolist():

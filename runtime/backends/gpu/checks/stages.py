@@ -4,11 +4,12 @@ This is also the warm-up: TensorRT makes its contexts, and cuBLASLt picks its al
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from logitrt.build.model.spec import ModelSpec
-from logitrt.build.model.stages import Stage, define
+from logitrt.build.model.stages import Stage
 from logitrt.plugins.batch import pack_step
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.cuda.device import Device, to_host, write
@@ -70,48 +71,48 @@ class StageCheck:
         self._dtype = dtype
         self._buffers = buffers
         self._weights = weights
-        self._tensors = spec.stage_tensors(dtype)
 
     def run(self, stages: Mapping[Stage, RunStage], sizes: Sequence[int]) -> None:
         """`sizes` must rise, so that each size's last row is one that no earlier run has written."""
-        rng = np.random.default_rng(0)
-        weights = make_weights(self._spec, self._dtype, rng)
-        for name, rows in weights.items():
-            write_repeated(self._device, self._weights[name], rows)
-        inputs = self._make_inputs(weights, rng)
-        for name, rows in inputs.items():
-            write_repeated(self._device, self._buffers[name], rows)
-        reference = self._reference(weights, inputs)
-        expected = {stage: define(stage, self._spec, reference) for stage in stages}
-
-        for size in sizes:
-            self._write_step(size)
-            for stage, run_stage in stages.items():
-                run_stage(size, self._tensor)
-                for name, exact in expected[stage].items():
-                    compare_output(self._device, stage, self._dtype, self._buffers[name][:size], exact)
+        for stage, run_stage in stages.items():
+            self._check(stage, run_stage, sizes)
         self._write_step(0)
 
-    def _reference(self, weights: dict[str, Array], inputs: dict[str, Array]) -> ReferenceOperations:
-        return ReferenceOperations(self._spec, weights, inputs)
+    def _check(self, stage: Stage, run_stage: RunStage, sizes: Sequence[int]) -> None:
+        rng = np.random.default_rng(stage.index)
+        tensor = partial(self._tensor, stage)
+        weights = make_weights(stage, self._dtype, rng)
+        inputs = self._make_inputs(stage, weights, rng)
+        for name, rows in (weights | inputs).items():
+            write_repeated(self._device, tensor(name), rows)
+        expected = stage.define(self._reference(stage, weights, inputs))
+        for size in sizes:
+            self._write_step(size)
+            run_stage(size, tensor)
+            for name, exact in expected.items():
+                compare_output(self._device, stage.name, self._dtype, tensor(name)[:size], exact)
 
-    def _tensor(self, name: str) -> DeviceArray:
+    def _reference(self, stage: Stage, weights: dict[str, Array], inputs: dict[str, Array]) -> ReferenceOperations:
+        return ReferenceOperations(stage, weights, inputs)
+
+    def _tensor(self, stage: Stage, name: str) -> DeviceArray:
         if name in self._buffers:
             return self._buffers[name]
-        return self._weights[self._spec.name_in_first_layer(name)]
+        return self._weights[stage.stored_name(name)]
 
-    def _make_inputs(self, weights: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
-        count = _ROUTED_ROWS if self._spec.num_experts else CHECKED_ROWS
+    def _make_inputs(self, stage: Stage, weights: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:
+        is_routed = stage.this and stage.this.mlp.num_experts
+        count = _ROUTED_ROWS if is_routed else CHECKED_ROWS
         inputs = {
             name: rng.standard_normal((count, width)).astype(DTYPES[dtype])
-            for name, (dtype, width) in self._tensors.items()
+            for name, (dtype, width) in stage.stage_tensors(self._dtype).items()
             if name in INPUT_TENSORS
         }
-        if not self._spec.num_experts:
+        if not is_routed:
             return inputs
         # Where two experts nearly tie, rounding may pick either one, and neither is wrong. So such rows are dropped.
-        reference = self._reference(weights, inputs)
-        define(Stage.LAST, self._spec, reference)
+        reference = self._reference(stage, weights, inputs)
+        stage.define(reference)
         clearest = np.argsort(-reference.routing_margins)[:CHECKED_ROWS]
         return {name: rows[clearest] for name, rows in inputs.items()}
 

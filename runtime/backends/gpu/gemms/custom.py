@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from logitrt.build.model.operations import StageSpec
 from logitrt.build.model.spec import ModelSpec
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.cuda.device import Device
@@ -28,26 +29,27 @@ class CustomGemms:
         self._spec = spec
         max_rows = max_tokens * (spec.experts_per_token or 1)  # an expert's GEMM has a row for each pair
 
+        custom = {
+            name: linear
+            for name, linear in spec.linears.items()
+            if spec.linear_format(name).is_packed
+            or linear.copies > 1
+            or name.endswith(".router")
+            or (spec.num_experts and name.endswith((".up", ".down")))
+        }
         reorder_scratch = None
-        if spec.four_bit_reordered:
-            max_inputs = max(spec.hidden_size, spec.attended_size, spec.mlp_size)
-            max_elements = max(max_rows * max_inputs, max_tokens * spec.dense_mlp_size)
+        reordered = [linear for name, linear in custom.items() if spec.linear_format(name).reordered]
+        if reordered:
+            max_elements = max((max_rows if linear.copies > 1 else max_tokens) * linear.inputs for linear in reordered)
             reorder_scratch = device.allocate(max_elements, DTYPES[dtype])
 
-        modules = []
-        if spec.four_bit_group:
-            modules += ["qkv", "out"]
-            for mlp in spec.mlps:
-                modules += [mlp.up, mlp.down]
-        if spec.num_experts:
-            modules += ["router", "up", "down"]
-        self._gemms = {}
-        for module in dict.fromkeys(modules):
-            outputs, inputs = spec.matrix_shape(module)
-            group_size = spec.four_bit_group if spec.is_four_bit(module) else 0
-            self._gemms[module] = GemmKernel(
-                device, dtype, outputs=outputs, inputs=inputs, group_size=group_size, reorder_scratch=reorder_scratch
+        kinds = {(linear.outputs, linear.inputs, spec.linear_format(name)) for name, linear in custom.items()}
+        self._gemms = {
+            (outputs, inputs, held_as): GemmKernel(
+                device, dtype, outputs=outputs, inputs=inputs, group_size=held_as.group, reorder_scratch=reorder_scratch
             )
+            for outputs, inputs, held_as in kinds
+        }
 
         if spec.num_experts:
             defines = router_defines(dtype, spec.num_experts, spec.experts_per_token, normalise=spec.normalise_shares)
@@ -58,12 +60,15 @@ class CustomGemms:
             self._activated = device.allocate((max_rows, spec.mlp_size), DTYPES[dtype])
             self._down_out = device.allocate((max_rows, spec.hidden_size), DTYPES[dtype])
 
-    def _matrix(self, tensor: GetTensor, module: str) -> Matrix:
+    def _gemm(self, stage: StageSpec, module: str) -> GemmKernel:
+        return self._gemms[*stage.matrix_shape(module), stage.linear_format(module)]
+
+    def _matrix(self, stage: StageSpec, tensor: GetTensor, module: str) -> Matrix:
         def if_stored(kind: str) -> DeviceArray | None:
             name = f"{module}.{kind}"
-            return tensor(name) if self._spec.stage_weight_shape(name) else None
+            return tensor(name) if stage.stage_weight_shape(name) else None
 
-        weights_kind = "nibbles" if self._spec.is_four_bit(module) else "weight"
+        weights_kind = "nibbles" if stage.linear_format(module).is_packed else "weight"
         return Matrix(
             weights=tensor(f"{module}.{weights_kind}"),
             scales=if_stored("scales"),
@@ -72,25 +77,38 @@ class CustomGemms:
             bias=if_stored("bias"),
         )
 
-    def linear(self, num_rows: int, tensor: GetTensor, module: str, *, x: DeviceArray, out: DeviceArray) -> None:
-        _, _, name_in_layer = module.rpartition(".")
-        self._gemms[name_in_layer](num_rows=num_rows, x=x, matrix=self._matrix(tensor, module), out=out)
+    def linear(
+        self, stage: StageSpec, num_rows: int, tensor: GetTensor, module: str, *, x: DeviceArray, out: DeviceArray
+    ) -> None:
+        self._gemm(stage, module)(num_rows=num_rows, x=x, matrix=self._matrix(stage, tensor, module), out=out)
 
-    def experts(self, num_rows: int, tensor: GetTensor, layer: str, *, x: DeviceArray, out: DeviceArray) -> None:
+    def experts(
+        self,
+        stage: StageSpec,
+        num_rows: int,
+        tensor: GetTensor,
+        layer: str,
+        *,
+        x: DeviceArray,
+        router_input: DeviceArray,
+        out: DeviceArray,
+    ) -> None:
         experts_per_token = self._spec.experts_per_token
         num_pairs = num_rows * experts_per_token
         step = tensor("step")
-        self.linear(num_rows, tensor, f"{layer}.router", x=x, out=self._router_logits)
+        self.linear(stage, num_rows, tensor, f"{layer}.router", x=router_input, out=self._router_logits)
 
         # The up and down GEMMs read the same runs of pairs, so they must use the same tile.
-        tile = self._gemms["down"].tile_for(num_pairs, self._spec.num_experts)
+        tile = self._gemm(stage, f"{layer}.down").tile_for(num_pairs, self._spec.num_experts)
         routing = self._router.route(num_tokens=num_rows, step=step, router_logits=self._router_logits, tile=tile)
 
-        up = self._matrix(tensor, f"{layer}.up")
-        down = self._matrix(tensor, f"{layer}.down")
-        self._gemms["up"](
+        up = self._matrix(stage, tensor, f"{layer}.up")
+        down = self._matrix(stage, tensor, f"{layer}.down")
+        self._gemm(stage, f"{layer}.up")(
             num_rows=num_pairs, x=x, matrix=up, out=self._up_out, routing=routing, fan_out=experts_per_token
         )
         self._activation.activate(num_rows=num_pairs, x=self._up_out, bias=None, out=self._activated)
-        self._gemms["down"](num_rows=num_pairs, x=self._activated, matrix=down, out=self._down_out, routing=routing)
+        self._gemm(stage, f"{layer}.down")(
+            num_rows=num_pairs, x=self._activated, matrix=down, out=self._down_out, routing=routing
+        )
         self._router.combine(num_tokens=num_rows, step=step, pair_outputs=self._down_out, out=out)
