@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from logitrt.build.engine.manifest import Manifest
 from logitrt.build.model.spec import ModelSpec
 from logitrt.runtime.backends.base import Limits
+from logitrt.runtime.kv_cache.sizing import PoolSizes, divide_budget
 
 DEFAULT_MAX_BATCH_SIZE = 256
 DEFAULT_MEMORY_FRACTION = 0.9
@@ -43,7 +44,7 @@ class EngineOptions:
     is_served: bool = False  # a stranger's request may come at any moment
 
     def requested_limits(self, manifest: Manifest, default_num_tokens: int, default_kv_tokens: int) -> Limits:
-        """The limits that the options ask for. `pool_tokens` then fits `kv_tokens` to the memory."""
+        """The limits that the options ask for. `fit_pools` then fits them to the memory."""
         positions = manifest.spec.max_positions
         if self.max_seq_len is not None and self.max_seq_len > positions:
             raise ValueError(f"max_seq_len is {self.max_seq_len:,}, but this model holds {positions:,} positions")
@@ -58,6 +59,7 @@ class EngineOptions:
             patch_cost=_patch_cost(manifest.spec),
             max_loras=self.max_loras,
             max_lora_rank=self.max_lora_rank,
+            window=max((shape.window for shape in manifest.spec.attention_shapes), default=0),
         )
         if limits.table_size >= _MAX_TABLE_SIZE:
             room = _MAX_TABLE_SIZE - limits.step_cells
@@ -65,7 +67,10 @@ class EngineOptions:
         return limits
 
     def pool_tokens(self, requested: Limits, free_bytes: int, token_bytes: int, headroom: int = 0) -> int:
-        """How many tokens the K/V pool holds, at `token_bytes` each.
+        return self.fit_pools(requested, free_bytes, PoolSizes(token_bytes), headroom).kv_tokens
+
+    def fit_pools(self, requested: Limits, free_bytes: int, sizes: PoolSizes, headroom: int = 0) -> Limits:
+        """The limits with the `kv_tokens`, `window_tokens` and `state_slots` that the memory affords.
 
         Unless the user raised `memory_fraction`, `headroom` bytes stay free, or half of `free_bytes` if that is less.
         """
@@ -73,10 +78,11 @@ class EngineOptions:
         if self.memory_fraction <= DEFAULT_MEMORY_FRACTION:
             kept_free = min(headroom, free_bytes // 2)
             budget = min(budget, free_bytes - kept_free)
-        affordable = budget // token_bytes
-        if affordable < 1:
+        if budget < sizes.whole_token_bytes + sizes.state_bytes:
+            amounts = f"{free_bytes / 2**20:,.0f} MiB are free after loading the weights"
+            if sizes.state_bytes:
+                amounts += f", and one sequence's recurrent state takes {sizes.state_bytes / 2**20:,.1f} MiB"
             raise MemoryError(
-                f"no memory is left for the K/V pool ({free_bytes / 2**20:,.0f} MiB are free after loading the "
-                "weights); free some, or raise free_gpu_memory_fraction"
+                f"no memory is left for the K/V pool ({amounts}); free some, or raise free_gpu_memory_fraction"
             )
-        return min(requested.kv_tokens, affordable)
+        return divide_budget(requested, budget, sizes)
