@@ -14,7 +14,7 @@ from logitrt.plugins.cuda.driver import CudaDevice
 from logitrt.runtime.backends import select as backends
 from logitrt.runtime.backends.gpu.checks.stages import AccuracyError
 from logitrt.runtime.config import EngineOptions
-from support import checkpoints, quirks, reference, vision_models
+from support import checkpoints, new_families, quirks, reference, vision_models
 from support.emulator.device import EmulatedDevice
 
 OWN_PACKAGES = ("logitrt", "support", "benchmarks")
@@ -77,11 +77,12 @@ def _own_cache(tmp_path_factory, pytestconfig):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """The folder of a tiny checkpoint, by its name in `checkpoints.CONFIGS`. Shared: copy it before changing it."""
+    """The folder of a tiny checkpoint, by its name in `CONFIGS` or `NEW_CONFIGS`. Copy it before changing it."""
+    configs = checkpoints.CONFIGS | new_families.NEW_CONFIGS
 
     @cache
     def make(name="llama", **options):
-        return checkpoints.save_checkpoint(tmp_path_factory.mktemp(name), checkpoints.CONFIGS[name], **options)
+        return checkpoints.save_checkpoint(tmp_path_factory.mktemp(name), configs[name], **options)
 
     return make
 

@@ -1,5 +1,6 @@
 """Tiny random checkpoints and tokenizers, saved by transformers."""
 
+import copy
 import json
 
 import tokenizers
@@ -196,17 +197,32 @@ def sentencepiece_tokenizer():
     return wrap_tokenizer(backend)
 
 
+_SPECIAL_WEIGHTS = {
+    "A_log": (-2.5, 1.5),  # some heads remember for hundreds of tokens
+    "dt_bias": (-1, 1),
+    "e_score_correction_bias": (0, 0.2),
+    "layer_scalar": (0.8, 0.2),
+    "per_expert_scale": (1, 0.3),
+    "scale": (3, 1),
+    "sinks": (2, 2),
+}
+
+
 def random_model(config, seed=0):
     """Norms and biases are random too, and weights large enough that a wrong scale shows."""
     import torch
     import transformers
 
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    kind = transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
+    model = kind.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_norm_scale = parameter.ndim == 1 and name.endswith("weight")
             parameter.normal_(float(is_norm_scale), 0.2)
+        for name, tensor in model.state_dict().items():  # some of these are buffers
+            if mean_and_spread := _SPECIAL_WEIGHTS.get(name.rpartition(".")[2]):
+                tensor.normal_(*mean_and_spread)
     return model
 
 

@@ -18,9 +18,12 @@ def _load(model, dtype, device):
 
     model = Path(model, TWIN) if Path(model, TWIN).is_dir() else model
     # Only the eager attention of transformers applies a soft cap.
-    is_capped = getattr(transformers.AutoConfig.from_pretrained(model), "attn_logit_softcapping", None)
+    config = transformers.AutoConfig.from_pretrained(model)
+    is_capped = getattr(config, "attn_logit_softcapping", None)
     options = {"dtype": getattr(torch, dtype), "attn_implementation": "eager" if is_capped else None}
-    return transformers.AutoModelForCausalLM.from_pretrained(model, **options).to(device).eval()
+    is_wrapped = hasattr(config, "text_config")
+    kind = transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(model, **options).to(device).eval()
 
 
 def reference_logits(model, ids, dtype="float32", device="cpu"):
