@@ -5,19 +5,28 @@ import onnx_ir as ir
 from logitrt.build.graphs.tape import FLOAT, INT32, GraphTape, as_output
 from logitrt.plugins.attention.cpu_plan import TILE_KEYS
 
+_TO_THE_END = 2**63 - 1
 
-def attention_weights(tape: GraphTape, queries: ir.Value, keys: ir.Value, mask: ir.Value, cap: float) -> ir.Value:
+
+def attention_weights(
+    tape: GraphTape, queries: ir.Value, keys: ir.Value, mask: ir.Value, cap: float, sinks: ir.Value | None = None
+) -> ir.Value:
     """The softmax of the masked scores. With a soft `cap`, the queries come already divided by it."""
     scores = tape.emit("MatMul", queries, tape.emit("Transpose", keys, perm=[0, 1, 3, 2]))
     if cap:
         scores = tape.emit("Mul", tape.emit("Tanh", scores), tape.constant(cap))
-    return tape.emit("Softmax", tape.emit("Add", scores, mask))
+    scores = tape.emit("Add", scores, mask)
+    if sinks is None:
+        return tape.emit("Softmax", scores)
+    weights = tape.emit("Softmax", tape.emit("Concat", sinks, scores, axis=3))
+    return tape.emit("Slice", weights, tape.int64s(TILE_KEYS), tape.int64s(_TO_THE_END), tape.int64s(3))
 
 
-def attend_tiles_graph(cap: float, *, as_one_tile: bool = False) -> bytes:
+def attend_tiles_graph(cap: float, *, sinks: bool = False, as_one_tile: bool = False) -> bytes:
     """`plugins.attention.cpu.attend_tiles`, which runs up to three times faster here than in NumPy.
 
     `as_one_tile` is faster still, but its rounding depends on how many masked keys pad a block.
+    With `sinks` it takes `BlocksWithSinks`.
     """
     queries = ir.val("queries", FLOAT, [None] * 2)
     keys = ir.val("keys", FLOAT, [None] * 2)
@@ -25,11 +34,16 @@ def attend_tiles_graph(cap: float, *, as_one_tile: bool = False) -> bytes:
     query_rows = ir.val("query_rows", INT32, [None] * 3)
     pool_rows = ir.val("pool_rows", INT32, [None] * 3)
     mask = ir.val("mask", FLOAT, [None] * 4)
+    inputs = [queries, keys, values, query_rows, pool_rows, mask]
+    sink_scores = None
+    if sinks:
+        sink_scores = ir.val("sinks", FLOAT, [None] * 4)
+        inputs.append(sink_scores)
 
     tape = GraphTape()
     block_queries = tape.emit("Gather", queries, query_rows)
     block_keys = tape.emit("Gather", keys, pool_rows)
-    weights = attention_weights(tape, block_queries, block_keys, mask, cap)
+    weights = attention_weights(tape, block_queries, block_keys, mask, cap, sink_scores)
     if as_one_tile:
         attended = tape.emit("MatMul", weights, tape.emit("Gather", values, pool_rows))
         partials = tape.emit("Unsqueeze", attended, tape.int64s(2))
@@ -37,4 +51,4 @@ def attend_tiles_graph(cap: float, *, as_one_tile: bool = False) -> bytes:
         tiled_weights = tape.emit("Transpose", tape.reshape(weights, 0, 0, 0, -1, TILE_KEYS), perm=[0, 1, 3, 2, 4])
         tiled_values = tape.emit("Gather", values, tape.reshape(pool_rows, 0, 0, -1, TILE_KEYS))
         partials = tape.emit("MatMul", tiled_weights, tiled_values)
-    return tape.serialize([queries, keys, values, query_rows, pool_rows, mask], [as_output(partials, "partials")])
+    return tape.serialize(inputs, [as_output(partials, "partials")])

@@ -17,23 +17,27 @@ _MAX_BATCH_FLOATS = 2**21  # blocks are batched until their K/V and scores would
 _MAX_PADDING_FLOATS = 2**19  # this much padding costs less than another call
 
 
+def slot_bytes(shape: AttentionShape) -> int:
+    """What one token takes in a layer's pool."""
+    return shape.cached_tensors * shape.kv_heads * shape.head_dim * np.float32().itemsize
+
+
 def new_pool(shape: AttentionShape, slots: int) -> Array:
     """One layer's K/V. It is [pages, K or V, kv_heads, slots in a page, head_dim], flattened to rows of head_dim."""
-    num_rows = round_up(slots, _PAGE_SLOTS) * 2 * shape.kv_heads
     # NumPy would ask for huge pages, and then every layer's memory would grow 2 MB at a time.
-    zeros = mmap.mmap(-1, num_rows * shape.head_dim * np.float32().itemsize, access=mmap.ACCESS_COPY)
-    return np.frombuffer(zeros, np.float32).reshape(num_rows, shape.head_dim)
+    zeros = mmap.mmap(-1, round_up(slots, _PAGE_SLOTS) * slot_bytes(shape), access=mmap.ACCESS_COPY)
+    return np.frombuffer(zeros, np.float32).reshape(-1, shape.head_dim)
 
 
 def value_offset(shape: AttentionShape) -> int:
     """How many rows of the pool a value lies after its key."""
-    return shape.kv_heads * _PAGE_SLOTS
+    return 0 if shape.latent_dim else shape.kv_heads * _PAGE_SLOTS
 
 
 def _pool_rows(shape: AttentionShape, slots: Array, heads: Array) -> Array:
     """The value heads are numbered after the key heads."""
     page = slots // _PAGE_SLOTS
-    return (page * 2 * shape.kv_heads + heads) * _PAGE_SLOTS + slots % _PAGE_SLOTS
+    return (page * shape.cached_tensors * shape.kv_heads + heads) * _PAGE_SLOTS + slots % _PAGE_SLOTS
 
 
 @dataclass(frozen=True)
@@ -45,13 +49,21 @@ class Blocks:
 
     query_rows: Array  # int32 [kv_heads, blocks, rows]: indices into the step's [tokens * heads] queries
     pool_rows: Array  # int32 [kv_heads, blocks, keys]: where each key is in the pool
-    mask: Array  # float32 [kv_heads or 1, blocks, rows, keys]: added to the scores
+    mask: Array  # float32 [kv_heads or 1, blocks, rows or 1, keys]: added to the scores
+
+
+@dataclass(frozen=True)
+class BlocksWithSinks(Blocks):
+    # float32 [kv_heads, blocks, rows, TILE_KEYS]: scores that go before the keys', and have no values. The first is the
+    # sink, and the rest are minus infinity. They fill a tile, so that every key keeps its place in the softmax's sum.
+    sinks: Array
 
 
 class StepPlan:
     """Where a step's new K/V go, how RoPE rotates them, and which keys each query sees."""
 
     def __init__(self, shape: AttentionShape, batch: Batch, table: Array) -> None:
+        """With `batch.window`, a sliding-window layer takes the window pool's slot table."""
         self._shape = shape
         self._batch = batch
         self._table = table
@@ -62,9 +74,9 @@ class StepPlan:
         # How many keys lie between the start of each token's first tile and the last key that it sees.
         self.keys_before = self._last_visible - self._first_keys
 
-        slots = batch.tokens[:, SLOT]
+        slots = batch.window.slots if shape.window and batch.window else batch.tokens[:, SLOT]
         self.written_tokens = slice(None) if slots.min() >= 0 else np.flatnonzero(slots >= 0)
-        kv_heads = np.arange(2 * shape.kv_heads).reshape(2, -1)
+        kv_heads = np.arange(shape.cached_tensors * shape.kv_heads).reshape(-1, shape.kv_heads)
         # [written tokens, K or V, kv_heads]
         self.written_rows = _pool_rows(shape, slots[self.written_tokens, None, None], kv_heads)
 
@@ -77,6 +89,11 @@ class StepPlan:
         sin = np.sin(angles) * np.float32(shape.rope_scale)
         self.cos = cos[:, :, None]
         self.sin = np.stack([-sin, sin], axis=2)
+
+    def query_growth(self) -> Array:
+        """What each token's queries are multiplied by: [tokens, 1, 1]."""
+        periods = self._positions // self._shape.query_growth_period
+        return (1 + self._shape.query_growth * np.log1p(periods)).astype(np.float32)[:, None, None]
 
     def _first_key(self, positions: Array) -> Array:
         """The start of the first tile that a query at each position can see."""
@@ -120,7 +137,12 @@ class StepPlan:
         last_visible = self._last_visible[tokens]
         # Keys past the last that a block sees may have no slot. They repeat that key, and are masked.
         stored_positions = np.minimum(key_positions, last_visible[:, -1:])
+        if shape.window:  # so do those before the first, whose cells may name another sequence's slots
+            stored_positions = np.maximum(stored_positions, positions[:, :1] - shape.window + 1)
         slots = self._table[table_cells(self._lookups[starts], stored_positions)]
+        if shape.latent_dim and num_tokens == 1:  # its many rows can share one row of the mask
+            positions = positions[:, :1]
+            last_visible = last_visible[:, :1]
         return Blocks(
             query_rows=(tokens * shape.heads + heads).astype(np.int32),
             pool_rows=_pool_rows(shape, slots, kv_heads),

@@ -32,13 +32,16 @@ def _padded_dim(shape: AttentionShape) -> int:
 
 
 def kv_slot_shape(shape: AttentionShape) -> tuple[int, int, int]:
-    """The shape of one slot in a layer's K/V cache: a token's keys, and then its values."""
-    return 2, shape.kv_heads, _padded_dim(shape)
+    """The shape of one slot in a layer's K/V cache: a token's keys, and then its values unless they are latent."""
+    return shape.cached_tensors, shape.kv_heads, _padded_dim(shape)
 
 
 def check_head_dim(shape: AttentionShape) -> None:
     if shape.head_dim > MAX_HEAD_DIM:
         raise ValueError(f"head_dim is {shape.head_dim}, but GPU attention handles at most {MAX_HEAD_DIM}")
+    for name in ("value_norm", "sinks", "query_growth", "reads_only", "latent_dim"):
+        if getattr(shape, name):
+            raise ValueError(f"GPU attention does not support {name}")
 
 
 def attention_defines(shape: AttentionShape, dtype: str, *, bidirectional: bool = False) -> Defines:
@@ -145,6 +148,8 @@ class AttentionKernels:
         scale: float,
         norm_weight: DeviceArray | None,
         out: DeviceArray,
+        latent: DeviceArray | None = None,
+        sinks: DeviceArray | None = None,
     ) -> None:
         """Enqueues one layer. `num_tokens` is the step's padded size: the kernels read the true one from `step`."""
         shape = self._shape

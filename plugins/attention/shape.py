@@ -26,10 +26,35 @@ class AttentionShape:
     # RoPE's dimensions and then this many more, which get an RMS norm and are the value too. Only the key is cached.
     latent_dim: int = 0
 
+    def __post_init__(self) -> None:
+        if self.query_growth and self.query_growth_period < 1:
+            raise ValueError(f"query_growth needs a positive period, not {self.query_growth_period}")
+        if not self.latent_dim:
+            return
+        if self.kv_heads != 1 or not self.frequencies or self.head_dim != 2 * len(self.frequencies) + self.latent_dim:
+            raise ValueError("latent attention needs one K/V head, made of RoPE's dimensions and then the latent's")
+        for name in ("qk_norm", "value_norm", "reads_only"):
+            if getattr(self, name):
+                raise ValueError(f"latent attention does not support {name}")
+
     @property
     def group(self) -> int:
         """How many query heads share one key/value head."""
         return self.heads // self.kv_heads
+
+    @property
+    def geometry(self) -> tuple[int, int, int, int]:
+        """On a GPU, layers for which this is the same can share a planner, its plans and their scratch memory."""
+        return self.heads, self.kv_heads, self.head_dim, self.latent_dim
+
+    @property
+    def cached_tensors(self) -> int:
+        """K and V, or only K."""
+        return 1 if self.latent_dim else 2
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def qkv_size(self) -> int:
@@ -38,7 +63,7 @@ class AttentionShape:
 
     @property
     def attended_size(self) -> int:
-        return self.heads * (self.latent_dim or self.head_dim)
+        return self.heads * self.value_dim
 
     @property
     def norm_size(self) -> int:
