@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from logitrt.build.model.layer_spec import RouterSpec
 from logitrt.plugins.attention.cuda import attention_defines
 from logitrt.plugins.attention.kernel_specs import ATTENTION_CU, SLOT_TABLE_CU
 from logitrt.plugins.attention.shape import AttentionShape
@@ -21,7 +22,8 @@ from logitrt.plugins.elementwise.kernel_specs import ACTIVATION_CU, CONVERT_CU, 
 from logitrt.plugins.gemm.cublas import Cublas, GemmShape
 from logitrt.plugins.gemm.cuda import gemm_variant
 from logitrt.plugins.gemm.experts import router_defines
-from logitrt.plugins.gemm.kernel_specs import EXPERTS_CU, REORDER_CU
+from logitrt.plugins.gemm.experts_specs import EXPERTS_CU
+from logitrt.plugins.gemm.kernel_specs import REORDER_CU
 from logitrt.plugins.logprobs.kernel_specs import GATHER_CU, LOGPROBS_CU
 from logitrt.plugins.lora.cuda import lora_defines
 from logitrt.plugins.lora.kernel_specs import LORA_CU
@@ -33,6 +35,13 @@ from support.emulator.compiler import STAND_INS
 from support.marks import long_except
 
 ROOT = Path(__file__).parents[2]
+
+
+ROUTERS = {
+    "float32": (128, RouterSpec(experts_per_token=8, normalise=True, expert_scales=True)),
+    "float16": (512, RouterSpec(experts_per_token=10)),
+    "bfloat16": (256, RouterSpec(experts_per_token=8, scoring="sigmoid", selection_bias=True, num_groups=8)),
+}
 
 
 def variants():
@@ -55,7 +64,7 @@ def variants():
         yield ACTIVATION_CU, activation_defines(dtype, [2048], "gelu", gated=False)
         yield NORM_CU, norm_defines(dtype, [588], layer_norm=True)  # CLIP's patches
         yield ACTIVATION_CU, activation_defines(dtype, [3420], "silu", gated=True)  # Qwen2.5-VL's tower
-        yield EXPERTS_CU, router_defines(dtype, 128, 8, normalise=dtype == "float32")
+        yield EXPERTS_CU, router_defines(dtype, *ROUTERS[dtype])
         yield gemm_variant(dtype, inputs=4096, group_size=0)
         yield gemm_variant(dtype, inputs=4096, group_size=128)
         yield LORA_CU, lora_defines(dtype, [LinearShape(3072, 2048)])

@@ -19,8 +19,8 @@ from support.emulator.compiler import declared_kernels
 
 
 def all_specs():
-    for path in sorted(PLUGINS.glob("*/kernel_specs.py")):
-        module = importlib.import_module(f"logitrt.plugins.{path.parent.name}.kernel_specs")
+    for path in sorted(PLUGINS.glob("*/*_specs.py")):
+        module = importlib.import_module(f"logitrt.plugins.{path.parent.name}.{path.stem}")
         for value in vars(module).values():
             candidates = value.values() if isinstance(value, dict) else [value]
             yield from (each for each in candidates if isinstance(each, KernelSpec))
