@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.cuda.device import Device
+from logitrt.plugins.cuda.kernel import Argument, Kernel
 from logitrt.plugins.cuda.source import SCALAR_CODES, Defines
 from logitrt.plugins.elementwise import kernel_specs as specs
 from logitrt.utils.arrays import DTYPES, ceil_div
@@ -41,13 +42,17 @@ class EmbeddingKernel:
         scale: float,
         position_embedding: DeviceArray | None,
         out: DeviceArray,
+        first_column: int = 0,
     ) -> None:
+        """`out` takes as many of the columns of `embedding` as it has, from `first_column` on."""
         self._embed(
             grid=num_rows,
             block=specs.THREADS,
             step=step,
             last_tokens=last_tokens,
             embedding=embedding,
+            table_width=0 if embedding is None else embedding.shape[1],
+            first_column=first_column,
             scale=float(scale),
             position_embedding=position_embedding,
             width=out.shape[1],
@@ -102,6 +107,7 @@ class NormKernel:
         residual: DeviceArray | None,
         terms: Sequence[Term],
         residual_scale: float = 1.0,
+        factor: DeviceArray | None = None,
         sum_out: DeviceArray | None,
         norm_weight: DeviceArray | None,
         norm_bias: DeviceArray | None,
@@ -109,7 +115,7 @@ class NormKernel:
         out: DeviceArray,
         out_fp32: DeviceArray | None = None,
     ) -> None:
-        """sum_out = residual + residual_scale * terms, and out = norm(sum_out). There may be up to two terms."""
+        """sum_out = (residual + residual_scale * terms) * factor, and out = norm(sum_out). At most two terms."""
         if len(terms) > 2:
             raise ValueError(f"the norm kernel adds at most 2 terms, not {len(terms)}")
         a = terms[0] if len(terms) > 0 else _NO_TERM
@@ -123,6 +129,7 @@ class NormKernel:
             b=b.values,
             b_bias=b.bias,
             residual_scale=float(residual_scale),
+            factor=factor,
             sum=sum_out,
             norm_weight=norm_weight,
             norm_bias=norm_bias,
@@ -134,10 +141,17 @@ class NormKernel:
 
 
 class ActivationKernels:
-    def __init__(self, device: Device, defines: Defines) -> None:
+    def __init__(self, device: Device, defines: Defines, swiglu_limit: float = 0.0) -> None:
+        self._swiglu_limit = float(swiglu_limit)
         self._elements_per_block = defines["PACK"] * specs.THREADS
         self._activate = device.load_kernel(specs.ACTIVATE, defines)
+        self._apply_gate = device.load_kernel(specs.APPLY_GATE, defines)
+        self._scaled_sum = device.load_kernel(specs.SCALED_SUM, defines)
         self._add_bias = device.load_kernel(specs.ADD_BIAS, defines)
+
+    def _fill(self, kernel: Kernel, num_rows: int, width: int, **arguments: Argument) -> None:
+        grid = ceil_div(num_rows * width, self._elements_per_block)
+        kernel(grid=grid, block=specs.THREADS, stream=None, num_rows=num_rows, width=width, **arguments)
 
     def activate(
         self,
@@ -149,17 +163,21 @@ class ActivationKernels:
         out: DeviceArray,
     ) -> None:
         """out = activation(x + bias) / divisor. In a gated MLP, `x` is twice as wide as `out`."""
-        width = out.shape[1]
-        grid = ceil_div(num_rows * width, self._elements_per_block)
-        self._activate(
-            grid=grid, block=specs.THREADS, x=x, bias=bias, divisor=divisor, num_rows=num_rows, width=width, out=out
-        )
+        limit = self._swiglu_limit
+        self._fill(self._activate, num_rows, out.shape[1], x=x, bias=bias, divisor=divisor, limit=limit, out=out)
+
+    def gate(self, *, num_rows: int, x: DeviceArray, gate: DeviceArray, activation: str, out: DeviceArray) -> None:
+        """out = x * activation(gate). `gate` is as wide as `x`, or has one column."""
+        kind = specs.ACTIVATION_CODES[activation]
+        self._fill(self._apply_gate, num_rows, x.shape[1], x=x, gate=gate, gate_width=gate.shape[1], kind=kind, out=out)
+
+    def sum(self, *, num_rows: int, x: DeviceArray, y: DeviceArray, scale: float, out: DeviceArray) -> None:
+        """out = (x + y) * scale"""
+        self._fill(self._scaled_sum, num_rows, x.shape[1], x=x, y=y, scale=float(scale), out=out)
 
     def add_bias(self, *, num_rows: int, x: DeviceArray, bias: DeviceArray) -> None:
         """In place."""
-        width = x.shape[1]
-        grid = ceil_div(num_rows * width, self._elements_per_block)
-        self._add_bias(grid=grid, block=specs.THREADS, x=x, bias=bias, num_rows=num_rows, width=width)
+        self._fill(self._add_bias, num_rows, x.shape[1], x=x, bias=bias)
 
 
 def convert(

@@ -2,9 +2,11 @@
 #include <step.cuh>
 
 // out = embedding[token] * scale + position_embedding[position]. Either table may be null.
+// Of `embedding`, whose rows are `table_width` long, it takes `width` columns from `first_column` on.
 // One block for each row of the padded step. Padding rows become zeros.
-extern "C" __global__ void embed(const Step* step, const int* last_tokens, const Scalar* embedding, float scale,
-                                 const float* position_embedding, i64 width, float* out) {
+extern "C" __global__ void embed(const Step* step, const int* last_tokens, const Scalar* embedding, i64 table_width,
+                                 i64 first_column, float scale, const float* position_embedding, i64 width,
+                                 float* out) {
   float* out_row = out + blockIdx.x * width;
   if (blockIdx.x >= step->num_tokens) {
     for (int i = threadIdx.x; i < width; i += blockDim.x) out_row[i] = 0.0f;
@@ -12,7 +14,7 @@ extern "C" __global__ void embed(const Step* step, const int* last_tokens, const
   }
   Token token = step->tokens()[blockIdx.x];
   int id = token.id < 0 ? last_tokens[token.req_index] : token.id;  // see LAST_SAMPLED in batch.py
-  i64 row_start = id * width;
+  i64 row_start = id * table_width + first_column;
   for (int i = threadIdx.x; i < width; i += blockDim.x) {
     float of_token = embedding ? to_float(embedding[row_start + i]) * scale : 0.0f;
     float of_position = position_embedding ? position_embedding[token.position * width + i] : 0.0f;

@@ -5,7 +5,7 @@ from logitrt.plugins.cuda.kernel import SCALAR, STEP_PARAMETER, Input, KernelSpe
 from logitrt.plugins.cuda.source import KernelSource
 
 THREADS = 256
-ACTIVATION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "quick_gelu": 3, "relu": 4}
+ACTIVATION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "quick_gelu": 3, "relu": 4, "sigmoid": 5}
 
 EMBED_CU = KernelSource("elementwise/embed.cu", structs=STEP_STRUCTS)
 EMBED = KernelSpec(
@@ -15,6 +15,8 @@ EMBED = KernelSpec(
         "step": STEP_PARAMETER,
         "last_tokens": Input("int32"),
         "embedding": Input(SCALAR, optional=True),
+        "table_width": int,
+        "first_column": int,
         "scale": float,
         "position_embedding": Input("float32", optional=True),
         "width": int,
@@ -46,6 +48,7 @@ ADD_NORM = KernelSpec(
         "b": Input(SCALAR, optional=True),
         "b_bias": Input(SCALAR, optional=True),
         "residual_scale": float,
+        "factor": Input("float32", optional=True),
         "sum": Output("float32", optional=True),
         "norm_weight": Input("float32", optional=True),
         "norm_bias": Input("float32", optional=True),
@@ -67,10 +70,29 @@ ACTIVATE = KernelSpec(
         "x": Input(SCALAR),
         "bias": Input(SCALAR, optional=True),
         "divisor": Input("float32", optional=True),
+        "limit": float,
         "num_rows": int,
         "width": int,
         "out": Output(SCALAR),
     },
+)
+APPLY_GATE = KernelSpec(
+    ACTIVATION_CU,
+    "apply_gate",
+    {
+        "x": Input(SCALAR),
+        "gate": Input(SCALAR),
+        "gate_width": int,
+        "kind": int,
+        "num_rows": int,
+        "width": int,
+        "out": Output(SCALAR),
+    },
+)
+SCALED_SUM = KernelSpec(
+    ACTIVATION_CU,
+    "scaled_sum",
+    {"x": Input(SCALAR), "y": Input(SCALAR), "scale": float, "num_rows": int, "width": int, "out": Output(SCALAR)},
 )
 ADD_BIAS = KernelSpec(
     ACTIVATION_CU, "add_bias", {"x": Output(SCALAR), "bias": Input(SCALAR), "num_rows": int, "width": int}

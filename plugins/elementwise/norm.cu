@@ -3,7 +3,7 @@
 // Defined by the launcher: LAYER_NORM (0 for RMSNorm).
 #include <elementwise/add.cuh>
 
-// sum = residual + residual_scale * (a + a_bias + b + b_bias)
+// sum = (residual + residual_scale * (a + a_bias + b + b_bias)) * *factor
 // out = norm(sum), and `out_fp32` gets the same values before they are rounded
 //
 // Any pointer but `out` may be null. Without `norm_weight` there is no norm, and `out` is just the sum, rounded.
@@ -11,8 +11,8 @@
 // only what it wrote itself.
 extern "C" __global__ void __launch_bounds__(THREADS)
     add_norm(const float* residual, const Scalar* a, const Scalar* a_bias, const Scalar* b, const Scalar* b_bias,
-             float residual_scale, float* sum, const float* norm_weight, const float* norm_bias, float eps, i64 width,
-             Scalar* out, float* out_fp32) {
+             float residual_scale, const float* factor, float* sum, const float* norm_weight, const float* norm_bias,
+             float eps, i64 width, Scalar* out, float* out_fp32) {
   i64 row_start = blockIdx.x * width;
   auto compute_sum = [&](int column) {
     Pack<float> x = residual ? load(residual + row_start + column) : Pack<float>{};
@@ -20,6 +20,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     add(x, a_bias, column, residual_scale);
     add(x, b, row_start + column, residual_scale);
     add(x, b_bias, column, residual_scale);
+    if (factor) {
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) x.at[i] *= *factor;
+    }
     return x;
   };
   // With few rows, most of the time would go on waiting for each of these in turn.

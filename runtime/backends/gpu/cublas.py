@@ -15,10 +15,12 @@ from logitrt.plugins.elementwise.cuda import ActivationKernels, NormKernel, acti
 from logitrt.plugins.gemm.cublas import Cublas, GemmShape
 from logitrt.plugins.logprobs.cuda import padded_vocab
 from logitrt.plugins.lora.cuda import LoraKernels
-from logitrt.runtime.backends.gpu.cublas_lowering import CublasLowering, StageKernels
+from logitrt.runtime.backends.gpu.cublas_lowering import CublasLowering, ScratchSlot, StageKernels
 from logitrt.runtime.backends.gpu.cuda_graphs import Buckets
-from logitrt.runtime.backends.gpu.gemms.custom import CustomGemms, load_activation_kernels, row_widths
+from logitrt.runtime.backends.gpu.gemms.by_head import HeadGemms
+from logitrt.runtime.backends.gpu.gemms.custom import CustomGemms
 from logitrt.runtime.backends.gpu.gemms.dense import DenseGemms
+from logitrt.runtime.backends.gpu.gemms.elementwise import load_activation_kernels, load_norm_kernel
 from logitrt.runtime.backends.gpu.stages import GetTensor, LmHeadOption, RunStage, SizedStage, in_sequence
 from logitrt.utils.arrays import DTYPES
 
@@ -43,6 +45,22 @@ def lm_head_option(device: CudaDevice, spec: ModelSpec, dtype: str) -> LmHeadOpt
     return LmHeadOption("cuBLASLt", open_lm_head)
 
 
+class _Scratch:
+    """The buffers of the results that pass between a stage's launches."""
+
+    def __init__(self, device: CudaDevice, dtype: str) -> None:
+        self._device = device
+        self._dtype = DTYPES[dtype]
+        self._buffers: dict[tuple[ScratchSlot, int], DeviceArray] = {}
+
+    def for_stage(self, lowering: CublasLowering, max_rows: int) -> dict[str, DeviceArray]:
+        slots = lowering.scratch_slots()
+        for slot in slots.values():
+            if (slot, max_rows) not in self._buffers:
+                self._buffers[slot, max_rows] = self._device.allocate((max_rows, slot.width), self._dtype)
+        return {name: self._buffers[slot, max_rows] for name, slot in slots.items()}
+
+
 class _LoweredBody:
     """The stages before the LM head. Before they run, `gemms` must be prepared for `sizes_by_shape`."""
 
@@ -55,17 +73,17 @@ class _LoweredBody:
         gemms: DenseGemms,
         custom_gemms: CustomGemms,
     ) -> None:
-        self._device = device
         self._spec = spec
         self._dtype = dtype
         self._max_num_tokens = max_num_tokens
         self._kernels = StageKernels(
             dense_gemms=gemms,
             custom_gemms=custom_gemms,
-            norm=NormKernel(device, norm_defines(dtype, row_widths(spec), layer_norm=spec.norm == "layer")),
+            head_gemms=HeadGemms(device, dtype, Buckets(max_num_tokens).sizes),
+            norm=load_norm_kernel(device, spec, dtype),
             activation=load_activation_kernels(device, spec, dtype),
         )
-        self._scratch: dict[str, DeviceArray] = {}  # the stages run one after another, so they share it
+        self._scratch = _Scratch(device, dtype)
         self.sizes_by_shape: dict[GemmShape, list[int]] = {}
 
     def open(self, lora: LoraKernels | None = None) -> dict[Stage, RunStage]:
@@ -75,13 +93,9 @@ class _LoweredBody:
             lowering = CublasLowering(stage, self._dtype, replace(self._kernels, lora=lora))
             for name, result in stage.define(lowering).items():
                 lowering.output(name, result)
-            for tensor in lowering.intermediates:
-                if tensor.name not in self._scratch:
-                    scratch_shape = (self._max_num_tokens, tensor.width)
-                    self._scratch[tensor.name] = self._device.allocate(scratch_shape, DTYPES[self._dtype])
             for shape in lowering.gemm_shapes:
                 self.sizes_by_shape[shape] = Buckets(self._max_num_tokens).sizes
-            body[stage] = in_sequence(lowering.launches, self._scratch)
+            body[stage] = in_sequence(lowering.launches, self._scratch.for_stage(lowering, self._max_num_tokens))
         return body
 
 
@@ -125,31 +139,26 @@ class CublasStages:
         # A tile always runs at the same sizes, so `deterministic` asks nothing of these GEMMs.
         gemms = DenseGemms(self._device, self._cublas)
         runs = {}
-        buffers: dict[tuple[str, tuple[int, int]], DeviceArray] = {}  # stages that have the same tensor share it
+        scratch = _Scratch(self._device, self._dtype)
         sizes_by_shape: dict[GemmShape, list[int]] = {}
         for stage, sizes in stages:
-            lowering = CublasLowering(stage, self._dtype, self._tower_kernels(stage, gemms))
+            lowering = CublasLowering(stage, self._dtype, self._tower_kernels(stage, sizes, gemms))
             for name, result in stage.define(lowering).items():
                 lowering.output(name, result)
-            scratch = {}
-            for tensor in lowering.intermediates:
-                scratch_shape = (sizes[-1], tensor.width)
-                if (tensor.name, scratch_shape) not in buffers:
-                    buffers[tensor.name, scratch_shape] = self._device.allocate(scratch_shape, DTYPES[self._dtype])
-                scratch[tensor.name] = buffers[tensor.name, scratch_shape]
             for shape in lowering.gemm_shapes:
                 sizes_by_shape[shape] = sorted({*sizes, *sizes_by_shape.get(shape, [])})
-            runs[stage.name] = in_sequence(lowering.launches, scratch)
+            runs[stage.name] = in_sequence(lowering.launches, scratch.for_stage(lowering, sizes[-1]))
         gemms.prepare(sizes_by_shape)
         return runs
 
-    def _tower_kernels(self, stage: TowerStage, gemms: DenseGemms) -> StageKernels:
+    def _tower_kernels(self, stage: TowerStage, sizes: Sequence[int], gemms: DenseGemms) -> StageKernels:
         widths = [size for shape in stage.weight_shapes.values() for size in shape]
         norm = norm_defines(self._dtype, widths, layer_norm=stage.norm == "layer")
         activation = activation_defines(self._dtype, widths, stage.activation, gated=stage.gated_mlp)
         return StageKernels(
             dense_gemms=gemms,
             custom_gemms=self._custom_gemms,
+            head_gemms=HeadGemms(self._device, self._dtype, sizes),
             norm=NormKernel(self._device, norm),
             activation=ActivationKernels(self._device, activation),
         )

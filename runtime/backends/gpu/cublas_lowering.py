@@ -1,12 +1,17 @@
 """Turns a dense stage into launches for the cuBLAS back end, and fuses biases and residual additions on the way."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import NamedTuple
 
+from logitrt.build.model.layer_weights import Linear
 from logitrt.build.model.operations import StageSpec
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.elementwise.cuda import ActivationKernels, NormKernel, Term
 from logitrt.plugins.gemm.cublas import GemmShape
 from logitrt.plugins.lora.cuda import LoraKernels
+from logitrt.runtime.backends.gpu.gemms.by_head import HeadGemms
 from logitrt.runtime.backends.gpu.gemms.custom import CustomGemms
 from logitrt.runtime.backends.gpu.gemms.dense import DenseGemms
 from logitrt.runtime.backends.gpu.lora.linears import PARTS
@@ -17,6 +22,7 @@ from logitrt.runtime.backends.gpu.stages import GetTensor, RunStage
 class StageKernels:
     dense_gemms: DenseGemms
     custom_gemms: CustomGemms
+    head_gemms: HeadGemms
     norm: NormKernel
     activation: ActivationKernels
     lora: LoraKernels | None = None  # only for the steps that have adapters
@@ -24,14 +30,22 @@ class StageKernels:
 
 @dataclass(eq=False)
 class LazyTensor:
-    """A buffer, and the additions that it still lacks. The kernel that next reads the buffer does them."""
+    """A buffer, and the arithmetic that it still lacks. The kernel that next reads the buffer does that."""
 
     name: str
     width: int
     pending_bias: str | None = None  # the name of a weight
     pending_terms: list["LazyTensor"] = field(default_factory=list)  # only for the residual stream
+    pending_factor: str | None = None  # the same; the name of a weight that multiplies it after those terms
     is_residual: bool = False
     rounded: "LazyTensor | None" = None  # a copy in the model's dtype, if a norm has made one
+
+
+class ScratchSlot(NamedTuple):
+    """Names a buffer in the model's dtype. Stages run one after another, so those with the same slot can share it."""
+
+    width: int
+    number: int
 
 
 def _optional(tensor: GetTensor, name: str | None) -> DeviceArray | None:
@@ -50,12 +64,43 @@ class CublasLowering:
         self._kernels = kernels
         self.launches: list[RunStage] = []
         self.gemm_shapes: list[GemmShape] = []  # of the dense GEMMs among them
-        self.intermediates: list[LazyTensor] = []  # each needs a scratch buffer in the model's dtype
+        self._first_write: dict[LazyTensor, int] = {}  # of each intermediate result, as an index in `launches`
+        self._last_read: dict[LazyTensor, int] = {}
 
-    def _new_tensor(self, name: str, width: int, pending_bias: str | None = None) -> LazyTensor:
-        tensor = LazyTensor(name, width, pending_bias)
-        self.intermediates.append(tensor)
+    def _new_tensor(self, width: int, pending_bias: str | None = None) -> LazyTensor:
+        """The result of the launch that comes next."""
+        index = len(self.launches)
+        tensor = LazyTensor(f"scratch.{index}", width, pending_bias)
+        self._first_write[tensor] = self._last_read[tensor] = index
         return tensor
+
+    def _append(self, launch: RunStage, *, reads: Sequence[LazyTensor]) -> None:
+        for tensor in reads:
+            self._last_read[tensor] = len(self.launches)
+        self.launches.append(launch)
+
+    def scratch_slots(self) -> dict[str, ScratchSlot]:
+        """The buffer of each intermediate result, by its name. A buffer is used again after its last reader."""
+        slots = {}
+        busy_until: dict[ScratchSlot, int] = {}
+        for tensor, written in self._first_write.items():
+            candidates = (ScratchSlot(tensor.width, number) for number in count())
+            slot = next(each for each in candidates if busy_until.get(each, -1) < written)
+            busy_until[slot] = self._last_read[tensor]
+            slots[tensor.name] = slot
+        return slots
+
+    def _add_pending_bias(self, x: LazyTensor) -> None:
+        """For a reader that cannot add the bias itself."""
+        bias_name = x.pending_bias
+        if bias_name is None:
+            return
+        x.pending_bias = None
+
+        def launch(num_rows: int, tensor: GetTensor) -> None:
+            self._kernels.activation.add_bias(num_rows=num_rows, x=tensor(x.name), bias=tensor(bias_name))
+
+        self._append(launch, reads=[x])
 
     def _if_stored(self, module: str | None, kind: str) -> str | None:
         """The name of a module's weight, if the model has it."""
@@ -67,7 +112,7 @@ class CublasLowering:
         return LazyTensor(name, width, is_residual=name != "attended")  # the other inputs are fp32
 
     def experts(self, x: LazyTensor, router_input: LazyTensor, layer: str) -> LazyTensor:
-        out = self._new_tensor(layer, x.width)
+        out = self._new_tensor(x.width)
 
         def launch(num_rows: int, tensor: GetTensor) -> None:
             self._kernels.custom_gemms.experts(
@@ -80,14 +125,15 @@ class CublasLowering:
                 out=tensor(out.name),
             )
 
-        self.launches.append(launch)
+        self._append(launch, reads=[x, router_input])
         return out
 
     def linear(self, x: LazyTensor, module: str) -> LazyTensor:
+        self._add_pending_bias(x)
         outputs, _ = self._spec.matrix_shape(module)
         if self._spec.linear_format(module).is_packed:
-            return self._four_bit_linear(x, module, outputs)
-        out = self._new_tensor(module, outputs, self._if_stored(module, "bias"))
+            return self._packed_linear(x, module, outputs)
+        out = self._new_tensor(outputs, self._if_stored(module, "bias"))
         shape = GemmShape(outputs, x.width, self._dtype, self._dtype)
         self.gemm_shapes.append(shape)
 
@@ -95,18 +141,31 @@ class CublasLowering:
             weight = tensor(f"{module}.weight")
             self._kernels.dense_gemms(shape, num_rows=num_rows, x=tensor(x.name), weight=weight, out=tensor(out.name))
 
-        self.launches.append(self._with_adapters(launch, module, x, out))
+        self._append(self._with_adapters(launch, module, x, out), reads=[x])
         return out
 
-    def _four_bit_linear(self, x: LazyTensor, module: str, outputs: int) -> LazyTensor:
-        out = self._new_tensor(module, outputs)  # this kernel adds the bias itself
+    def _packed_linear(self, x: LazyTensor, module: str, outputs: int) -> LazyTensor:
+        out = self._new_tensor(outputs)  # this kernel adds the bias itself
 
         def launch(num_rows: int, tensor: GetTensor) -> None:
             self._kernels.custom_gemms.linear(
                 self._spec, num_rows, tensor, module, x=tensor(x.name), out=tensor(out.name)
             )
 
-        self.launches.append(self._with_adapters(launch, module, x, out))
+        self._append(self._with_adapters(launch, module, x, out), reads=[x])
+        return out
+
+    def linear_by_head(self, x: LazyTensor, module: str) -> LazyTensor:
+        self._add_pending_bias(x)
+        outputs, inputs = self._spec.matrix_shape(module)
+        heads = x.width // inputs
+        gemm = self._kernels.head_gemms.load(Linear(outputs, inputs, heads))
+        out = self._new_tensor(heads * outputs)
+
+        def launch(num_rows: int, tensor: GetTensor) -> None:
+            gemm(num_rows=num_rows, x=tensor(x.name), weight=tensor(f"{module}.weight"), out=tensor(out.name))
+
+        self._append(launch, reads=[x])
         return out
 
     def _with_adapters(self, gemm: RunStage, module: str, x: LazyTensor, out: LazyTensor) -> RunStage:
@@ -123,7 +182,11 @@ class CublasLowering:
         return launch
 
     def add(self, residual: LazyTensor, x: LazyTensor) -> LazyTensor:
+        assert not residual.pending_factor, "the norm kernel multiplies after it adds"
         return LazyTensor(residual.name, residual.width, pending_terms=[*residual.pending_terms, x], is_residual=True)
+
+    def scale(self, residual: LazyTensor, weight: str) -> LazyTensor:
+        return replace(residual, pending_factor=weight, rounded=None)
 
     def norm(self, x: LazyTensor, module: str | None, *, replaces_residual: bool = False) -> LazyTensor:
         if module is None and x.rounded:
@@ -133,18 +196,19 @@ class CublasLowering:
             residual_name = x.name
             terms = x.pending_terms
             residual_scale = self._spec.residual_scale
-            out = self._new_tensor(f"normed.{x.width}", x.width)
         else:  # a GEMM's output, as the only term of a sum
             residual_name = None
             terms = [x]
             residual_scale = 1.0
-            out = self._new_tensor(f"normed.{x.name}", x.width)
+        out = self._new_tensor(x.width)
 
         sum_name = None
-        if x.pending_terms:  # this launch does the additions, so later readers of `x` find them done
+        factor_name = x.pending_factor
+        if x.pending_terms or factor_name:  # this launch does that arithmetic, so later readers of `x` find it done
             sum_name = "next_residual"
             x.name = sum_name
             x.pending_terms = []
+            x.pending_factor = None
         weight_name = self._if_stored(module, "weight")
         bias_name = self._if_stored(module, "bias")
 
@@ -155,6 +219,7 @@ class CublasLowering:
                 residual=_optional(tensor, residual_name),
                 terms=[Term(tensor(term.name), _optional(tensor, term.pending_bias)) for term in terms],
                 residual_scale=residual_scale,
+                factor=_optional(tensor, factor_name),
                 sum_out=sum_out,
                 norm_weight=_optional(tensor, weight_name),
                 norm_bias=_optional(tensor, bias_name),
@@ -163,7 +228,7 @@ class CublasLowering:
                 out_fp32=sum_out if replaces_residual else None,
             )
 
-        self.launches.append(launch)
+        self._append(launch, reads=terms)
         return out
 
     def norm_residual(self, residual: LazyTensor, module: str) -> LazyTensor:
@@ -171,8 +236,7 @@ class CublasLowering:
         return residual
 
     def activate(self, x: LazyTensor, divisor: str | None) -> LazyTensor:
-        width = x.width // self._spec.up_parts
-        out = self._new_tensor(f"activated.{width}", width)
+        out = self._new_tensor(x.width // self._spec.up_parts)
 
         def launch(num_rows: int, tensor: GetTensor) -> None:
             self._kernels.activation.activate(
@@ -183,7 +247,33 @@ class CublasLowering:
                 out=tensor(out.name),
             )
 
-        self.launches.append(launch)
+        self._append(launch, reads=[x])
+        return out
+
+    def gate(self, x: LazyTensor, gate: LazyTensor, activation: str) -> LazyTensor:
+        self._add_pending_bias(x)
+        self._add_pending_bias(gate)
+        out = self._new_tensor(x.width)
+
+        def launch(num_rows: int, tensor: GetTensor) -> None:
+            self._kernels.activation.gate(
+                num_rows=num_rows, x=tensor(x.name), gate=tensor(gate.name), activation=activation, out=tensor(out.name)
+            )
+
+        self._append(launch, reads=[x, gate])
+        return out
+
+    def sum(self, x: LazyTensor, y: LazyTensor, scale: float) -> LazyTensor:
+        self._add_pending_bias(x)
+        self._add_pending_bias(y)
+        out = self._new_tensor(x.width)
+
+        def launch(num_rows: int, tensor: GetTensor) -> None:
+            self._kernels.activation.sum(
+                num_rows=num_rows, x=tensor(x.name), y=tensor(y.name), scale=scale, out=tensor(out.name)
+            )
+
+        self._append(launch, reads=[x, y])
         return out
 
     def logits(self, hidden: LazyTensor) -> LazyTensor:
@@ -192,12 +282,5 @@ class CublasLowering:
     def output(self, name: str, result: LazyTensor) -> None:
         """Makes `result` the stage's output of that name. No later kernel will add its bias, so that is done here."""
         result.name = name
-        self.intermediates = [other for other in self.intermediates if other is not result]
-        bias_name = result.pending_bias
-        if bias_name is None:
-            return
-
-        def launch(num_rows: int, tensor: GetTensor) -> None:
-            self._kernels.activation.add_bias(num_rows=num_rows, x=tensor(name), bias=tensor(bias_name))
-
-        self.launches.append(launch)
+        self._first_write.pop(result, None)
+        self._add_pending_bias(result)

@@ -10,10 +10,13 @@ from logitrt.plugins.gemm.cuda import GemmKernel, Matrix
 from logitrt.runtime.backends.gpu.gemms.probe import PROBE_ROWS, open_probe
 
 logger = logging.getLogger("logitrt")
+# With fewer outputs cuBLASLt may take a matrix-vector kernel, whose order of summation changes with the rows.
+_MIN_CUBLAS_OUTPUTS = 8
 
 
 class DenseGemms:
-    """cuBLASLt is the default. The custom kernel serves the sizes at which it has no algorithm without split-K.
+    """cuBLASLt is the default. The custom kernel serves the sizes at which it has no algorithm without split-K,
+    and the shapes that have only a few outputs.
 
     With `deterministic`, a row must get the same bits at every size. If cuBLASLt fails that for some shape,
     it keeps only the sizes at which its bits equal the custom kernel's, and the custom kernel serves the rest.
@@ -30,6 +33,10 @@ class DenseGemms:
         """Takes the numbers of rows at which each shape will run, in rising order."""
         replaced = []
         for shape, sizes in sizes_by_shape.items():
+            if shape.outputs < _MIN_CUBLAS_OUTPUTS:
+                self._cublas_sizes[shape] = []
+                self._load_custom_kernel(shape)
+                continue
             cublas_sizes = [size for size in sizes if self._cublas.has_algorithm(shape, size)]
             if self._deterministic and cublas_sizes:
                 cublas_sizes = self._sizes_with_equal_bits(shape, sizes, cublas_sizes)
