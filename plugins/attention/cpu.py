@@ -118,7 +118,7 @@ class Attention:
             pool[self._plan.written_rows] = kv
 
         attended = self._attend(self._attend_tiles, queries, pool, sinks)
-        if np.isnan(attended.sum()):
+        if not np.isfinite(attended.sum()):
             # A NaN must spoil only the tokens that may see it. A masked value still spreads it, as 0 * NaN is NaN, so
             # it is moved to its key. The NumPy version then masks that key, which merely adding the mask would not.
             if kv is not None:
@@ -127,7 +127,7 @@ class Attention:
                 kv[:, 0][is_broken] = np.nan
                 pool[self._plan.written_rows] = kv
             careful = self._attend(self._numpy_attend_tiles, queries, pool, sinks)
-            attended = np.where(np.isnan(attended), careful, attended)  # so other sequences keep their bits
+            attended = np.where(np.isfinite(attended), attended, careful)  # so other sequences keep their bits
         return attended.reshape(num_tokens, -1)
 
     def _latent_keys(self, latent: Array, weight: Array | None) -> Array:
