@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+UNIT_EPS = 1e-6  # added to the squared length of Q and of K
+
 
 @dataclass(frozen=True)
 class DeltaNetShape:
@@ -28,6 +30,15 @@ class DeltaNetShape:
         return self.value_heads * self.value_dim
 
     @property
+    def group_size(self) -> int:
+        """How many value heads share a key head."""
+        return self.value_heads // self.key_heads
+
+    @property
+    def matrices_size(self) -> int:
+        return self.attended_size * self.key_dim
+
+    @property
     def state_size(self) -> int:
         """The float32 values that a sequence keeps: a matrix for each value head, and the convolution's last inputs."""
-        return self.attended_size * self.key_dim + (self.conv_size - 1) * self.qkv_size
+        return self.matrices_size + (self.conv_size - 1) * self.qkv_size
