@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from logitrt.build.graphs.onnx import ROWS, OnnxLowering
+from logitrt.build.graphs.onnx_experts import RoutedExperts
 from logitrt.build.graphs.onnx_lora import OuterGraph, add_term, term_inputs
-from logitrt.build.graphs.tape import FLOAT, INT64, GraphTape, as_output
-from logitrt.build.model.layer_spec import RouterSpec
+from logitrt.build.graphs.tape import FLOAT, GraphTape, as_output
 from logitrt.build.model.stages import Stage
 from logitrt.build.weights.safetensors_io import StoredTensor
 from logitrt.plugins.lora.cpu import ranks_per_term, term_name
@@ -39,7 +39,9 @@ class CpuLowering(OnnxLowering[Stage]):
 
     def __init__(self, stage: Stage, weights: Mapping[str, StoredTensor], deterministic: bool) -> None:
         super().__init__(stage, "float32")
+        self.model = stage.spec
         self._weights = weights
+        self._file_name = weights["embedding.weight"].path.resolve().name
         self._deterministic = deterministic
         self._constants: dict[object, ir.Value] = {}
         self._outer: OuterGraph | None = None
@@ -50,7 +52,7 @@ class CpuLowering(OnnxLowering[Stage]):
         """With a rank of 0, it is the branch that has no adapters."""
         self._outer = outer
         self._max_lora_rank = max_lora_rank
-        self._adaptable = self.spec.spec.adaptable_linears if max_lora_rank else ()
+        self._adaptable = self.model.adaptable_linears if max_lora_rank else ()
 
     def add_input(self, name: str, dtype: ir.DataType, shape: tuple[int | str, ...]) -> ir.Value:
         return self._outer.input(name, dtype, shape) if self._outer else super().add_input(name, dtype, shape)
@@ -67,14 +69,17 @@ class CpuLowering(OnnxLowering[Stage]):
         _, width = self.spec.stage_tensors("float32")[name]
         return self.add_input(name, FLOAT, (ROWS, width))
 
-    def weight(self, name: str, expert: int | None = None, shape: tuple[int, ...] = ()) -> ir.Value:
-        """The whole weight or one expert's part of it, in its own shape unless `shape` is given."""
+    def _num_copies(self, module: str) -> int:
+        return self.model.linears[self.spec.stored_name(module)].copies
+
+    def weight(self, name: str, copy: int | None = None, shape: tuple[int, ...] = ()) -> ir.Value:
+        """The whole weight, or one expert's or head's part of it, in its own shape unless `shape` is given."""
         tensor = self._weights[self.spec.stored_name(name)]
-        if expert is not None:
-            tensor = tensor.chunk(expert, self.spec.routed_mlp.num_experts)
+        if copy is not None:
+            tensor = tensor.chunk(copy, self._num_copies(name.rpartition(".")[0]))
         dtype = ir.DataType.from_numpy(tensor.dtype)
         external = ir.ExternalTensor(
-            location=tensor.path.resolve().name,
+            location=self._file_name,
             offset=tensor.offset,
             length=tensor.nbytes,
             dtype=dtype,
@@ -90,9 +95,9 @@ class CpuLowering(OnnxLowering[Stage]):
         # ONNX Runtime fuses a norm only if its vectors are in the same graph.
         return self._outer.matrix(tensor.name, add_to) if self._outer and not is_vector else add_to(self)
 
-    def gemm(self, x: ir.Value, module: str, expert: int | None = None) -> ir.Value:
+    def gemm(self, x: ir.Value, module: str, copy: int | None = None) -> ir.Value:
         """The adapters come before any bias, so that both branches fuse the bias with what follows in the same way."""
-        y = self._base_gemm(x, module, expert)
+        y = self._base_gemm(x, module, copy)
         linear = self.spec.stored_name(module)
         if not self._outer or linear not in self._adaptable:
             return y
@@ -102,17 +107,17 @@ class CpuLowering(OnnxLowering[Stage]):
             y = add_term(self, x, y, term, self._deterministic)
         return y
 
-    def _base_gemm(self, x: ir.Value, module: str, expert: int | None) -> ir.Value:
+    def _base_gemm(self, x: ir.Value, module: str, copy: int | None) -> ir.Value:
         if not self.spec.linear_format(module).is_packed:
-            return self.emit("Gemm", x, self.weight(f"{module}.weight", expert), transB=1)
+            return self.emit("Gemm", x, self.weight(f"{module}.weight", copy), transB=1)
         if self.spec.linear_format(module).reordered:
-            x = self.emit("Gather", x, self.weight(f"{module}.order", expert), axis=1)
+            x = self.emit("Gather", x, self.weight(f"{module}.order", copy), axis=1)
         outputs, inputs = self.spec.matrix_shape(module)
         group = self.spec.linear_format(module).group
         matrix = FourBitOperand(
-            nibbles=self.weight(f"{module}.nibbles", expert, shape=(outputs, inputs // group, group // 2)),
-            scales=self.weight(f"{module}.scales", expert),
-            zeros=self.weight(f"{module}.zeros", expert),
+            nibbles=self.weight(f"{module}.nibbles", copy, shape=(outputs, inputs // group, group // 2)),
+            scales=self.weight(f"{module}.scales", copy),
+            zeros=self.weight(f"{module}.zeros", copy),
             outputs=outputs,
             inputs=inputs,
             group=group,
@@ -143,64 +148,14 @@ class CpuLowering(OnnxLowering[Stage]):
             block_size=matrix.group,
         )
 
-    @property
-    def _router(self) -> RouterSpec:
-        router = self.spec.routed_mlp.router
-        assert router
-        return router
+    def linear_by_head(self, x: ir.Value, module: str) -> ir.Value:
+        """A GEMM for each head. One batched MatMul would not be prepacked, and would round a single row differently."""
+        num_heads = self._num_copies(module)
+        heads = self.op_multi_out("Split", [x], {"axis": 1, "num_outputs": num_heads}, num_outputs=num_heads)
+        return self.emit("Concat", *(self.gemm(head, module, index) for index, head in enumerate(heads)), axis=1)
 
     def experts(self, x: ir.Value, router_input: ir.Value, layer: str) -> ir.Value:
-        """Works on pairs of a token and one of its experts, sorted by expert. An expert with none costs nothing."""
-        top_k = self._router.experts_per_token
-        routing_weights, expert_ids = self._route(router_input, layer)
-        expert_of_pair = self.reshape(expert_ids, -1)
-        num_pairs = self.emit("Shape", expert_of_pair)
-        order = self._argsort(expert_of_pair, num_pairs)
-        pairs_per_expert = self._count_by_expert(expert_of_pair)
-
-        token_of_pair = self.emit("Div", order, self.int64s(top_k))
-        rows = self.emit("Gather", x, token_of_pair)
-        rows = self._grouped_gemm(rows, pairs_per_expert, f"{layer}.up")
-        rows = self.activate(rows, divisor=None)
-        rows = self._grouped_gemm(rows, pairs_per_expert, f"{layer}.down")
-
-        rows = self.emit("Gather", rows, self._argsort(order, num_pairs))  # back in the tokens' order
-        rows = self.emit("Mul", rows, self.reshape(routing_weights, -1, 1))
-        return self._sum_over_experts(self.reshape(rows, -1, top_k * self.spec.spec.hidden_size))
-
-    def _route(self, x: ir.Value, layer: str) -> tuple[ir.Value, ir.Value]:
-        """The routing weights and the ids of each token's experts."""
-        probabilities = self.emit("Softmax", self.gemm(x, f"{layer}.router"))
-        top_k = self.int64s(self._router.experts_per_token)
-        weights, ids = self.op_multi_out("TopK", [probabilities, top_k], num_outputs=2)
-        if self._router.normalise:
-            weights = self.emit("Div", weights, self._sum_over_experts(weights))
-        return weights, ids
-
-    def _argsort(self, x: ir.Value, length: ir.Value) -> ir.Value:
-        _, indices = self.op_multi_out("TopK", [x, length], {"largest": 0}, num_outputs=2)
-        return indices
-
-    def _count_by_expert(self, expert_ids: ir.Value) -> ir.Value:
-        every_expert = self.constant(np.arange(self.spec.routed_mlp.num_experts)[:, None], np.int64)
-        matches = self.emit("Cast", self.emit("Equal", expert_ids, every_expert), to=INT64)
-        return self.emit("ReduceSum", matches, self.int64s(1), keepdims=0)
-
-    def _grouped_gemm(self, rows: ir.Value, rows_per_expert: ir.Value, module: str) -> ir.Value:
-        groups = self.op_multi_out(
-            "Split", [rows, rows_per_expert], {"axis": 0}, num_outputs=self.spec.routed_mlp.num_experts
-        )
-        results = [self.gemm(group, module, expert) for expert, group in enumerate(groups)]
-        return self.emit("Concat", *results, axis=0)
-
-    def _sum_over_experts(self, x: ir.Value) -> ir.Value:
-        """Each row holds one part for each of its token's experts. They are added in order.
-
-        ReduceSum would not do: the order of its additions depends on the number of rows.
-        """
-        top_k = self._router.experts_per_token
-        parts = self.op_multi_out("Split", [x], {"axis": 1, "num_outputs": top_k}, num_outputs=top_k)
-        return self.emit("Sum", *parts)
+        return RoutedExperts(self, self.spec.routed_mlp, layer)(x, router_input)
 
 
 Lowering = TypeVar("Lowering", bound=CpuLowering)

@@ -181,7 +181,6 @@ def _record_step(lowering: "_StepLowering") -> dict[str, ir.Value]:
 class _StepLowering(CpuLowering):
     def __init__(self, spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> None:
         super().__init__(body_stages(spec)[0], weights, deterministic=False)
-        self.model = spec
         self.named_values: dict[str, ir.Value] = {}  # the graph's inputs, and what one stage hands to the next
         self._rounded: list[ir.Value] = []
 
