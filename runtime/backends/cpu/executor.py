@@ -1,30 +1,29 @@
 """The CPU back end: the dense stages in ONNX Runtime, in fp32, with the plugins' NumPy versions between them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from itertools import repeat
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import onnxruntime
 
 from logitrt.build.engine.folder import EngineFolder
 from logitrt.build.engine.manifest import Manifest
-from logitrt.build.graphs.onnx_attention import attend_tiles_graph
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.weights.safetensors_io import StoredTensor, read_tensors
 from logitrt.build.weights.update import Update, is_partial, write_updated
-from logitrt.plugins.attention.cpu import Attention, BlockThreads
-from logitrt.plugins.attention.cpu_plan import TILE_KEYS, Blocks, new_pool
 from logitrt.plugins.batch import ID, POSITION, REQ_INDEX, Batch
 from logitrt.plugins.lm_head import compute_records
 from logitrt.plugins.logprobs.cpu import shape_logits
 from logitrt.plugins.logprobs.records import record_bounds
 from logitrt.plugins.lora.cpu import AdaptedRows, AdapterBank, ranks_per_term
 from logitrt.runtime.backends.base import Limits, LmHeadBatch, Pace
+from logitrt.runtime.backends.cpu.memory import check_fits
+from logitrt.runtime.backends.cpu.mixers import Mixers
 from logitrt.runtime.backends.cpu.network import Network
-from logitrt.runtime.backends.cpu.sessions import open_one_thread_session, open_sessions, shrinking_run_options
+from logitrt.runtime.backends.cpu.pools import Pools, pool_sizes
+from logitrt.runtime.backends.cpu.sessions import Arena
 from logitrt.runtime.backends.cpu.staging import StagedUpdates, temporary_weight_file
 from logitrt.runtime.backends.cpu.threads import StepThreads
 from logitrt.runtime.backends.image_features import ImageFeatures
@@ -67,25 +66,6 @@ def _doubling_position(spec: ModelSpec) -> int:
     return spec.layer_multiplications // (2 * spec.attended_size)
 
 
-def _block_threads(engine: EngineFolder, threads: StepThreads) -> BlockThreads:
-    graph = attend_tiles_graph(engine.spec.attention_cap, as_one_tile=True)
-    session = open_one_thread_session(graph, engine.weights["embedding.weight"].path)
-    return BlockThreads(partial(_run_attention, session), threads.map, min_blocks=2 * threads.count)
-
-
-def _run_attention(
-    session: onnxruntime.InferenceSession,
-    queries: Array,
-    keys: Array,
-    values: Array,
-    blocks: Blocks,
-    options: onnxruntime.RunOptions | None = None,
-) -> Array:
-    feeds = {"queries": queries, "keys": keys, "values": values, **vars(blocks)}
-    (partials,) = session.run(None, feeds, options)
-    return partials
-
-
 class OnnxRuntimeExecutor:
     depth = 1  # the host is the device, so running a step ahead would gain nothing
     image_features: ImageFeatures | None = None
@@ -94,6 +74,7 @@ class OnnxRuntimeExecutor:
     def __init__(self, engine: EngineFolder, options: EngineOptions) -> None:
         self._spec = spec = engine.spec
         requested = _requested_limits(engine.manifest, options)
+        check_fits(spec, options)
         self._options = options
         self._engine = engine
         self._network: Network | None = None  # None from a sleep at level 2 until every weight has been written
@@ -101,17 +82,11 @@ class OnnxRuntimeExecutor:
         with ExitStack() as files:
             self._load(engine.weights, files)
 
-        kv_bytes_per_token = spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim * np.float32().itemsize
-        kv_tokens = options.pool_tokens(requested, resources.free_memory(), kv_bytes_per_token)
-        self.limits = replace(requested, kv_tokens=kv_tokens)
+        self.limits = options.fit_pools(requested, resources.free_memory(), pool_sizes(spec))
         self.step_sizes = [size for size in _STEP_SIZES if size <= requested.max_num_tokens]
-        self._layer_shapes = [layer.attention for layer in spec.layers if layer.attention]
-        self._distinct_shapes = spec.attention_shapes
         self._threads = StepThreads()
-        (self._attention_session,) = open_sessions(
-            [attend_tiles_graph(spec.attention_cap)], engine.weights["embedding.weight"].path, four_bit=False
-        )
-        self._block_threads = None if options.deterministic else _block_threads(engine, self._threads)
+        self._mixers = Mixers(spec, engine.weights["embedding.weight"].path, self._threads, options.deterministic)
+        self._arena = Arena()
         self._adapters = AdapterBank(
             {name: spec.linears[name].outputs for name in spec.adaptable_linears},
             ranks_per_term(options.max_lora_rank, options.deterministic),
@@ -122,6 +97,11 @@ class OnnxRuntimeExecutor:
     def network(self) -> Network:
         assert self._network, "no step runs until every weight has been written"
         return self._network
+
+    @property
+    def pools(self) -> Pools:
+        assert self._pools, "no step runs while the executor sleeps"
+        return self._pools
 
     def _load(self, weights: Mapping[str, StoredTensor], files: ExitStack) -> None:
         """Everything is read before anything is replaced, so a failure leaves the old weights in use."""
@@ -158,35 +138,31 @@ class OnnxRuntimeExecutor:
 
     def sleep(self, level: int) -> None:
         """The host is the device, so level 1 leaves the weights where they are."""
-        self._pools: list[Array] = []
+        self._pools: Pools | None = None
         self._adapters.clear()
-        self._table = self._last_tokens = self._histories = np.empty(0, np.int32)
+        self._last_tokens = self._histories = np.empty(0, np.int32)
         vars(self).pop("_hidden_states", None)  # a step that failed leaves it
         if self.image_features:
             self.image_features.clear()
         if level == 2:
             self._drop_weights()
-        self._release_arena()
+        self._arena.shrink()
         resources.release_freed_memory()
 
     def wake_up(self) -> None:
         limits = self.limits
-        try:
-            pools = [new_pool(shape, limits.kv_tokens) for shape in self._layer_shapes]
-        except OSError as error:
-            raise MemoryError(f"no memory is left for the K/V pool of {limits.kv_tokens:,} tokens: {error}") from None
-        self._table = np.zeros(limits.table_size, np.int32)
+        pools = Pools(self._spec.layers, limits)
         self._last_tokens = np.zeros(limits.max_batch_size, np.int32)
         self._histories = np.zeros((limits.max_batch_size, limits.max_seq_len + 1), np.int32)
         self._pools = pools
 
     def forward(self, batch: Batch) -> None:
-        self._table[batch.table_edits[:, 0]] = batch.table_edits[:, 1]
+        self.pools.edit_tables(batch)
         adapted = self._adapters.start_step(batch.adapters, batch.counts) if batch.adapters else None
         features = self._features_of(batch) if batch.images else None
         inputs = self._embed(batch, features)
         step_graph = self.network.step_graph
-        hidden = step_graph.run(batch, inputs, self._table, self._pools, adapted) if step_graph else None
+        hidden = step_graph.run(batch, inputs, self.pools, adapted) if step_graph else None
         if hidden is None:
             self._hidden_states = self.run_in_stages(batch, inputs, features, adapted)
         else:
@@ -199,11 +175,14 @@ class OnnxRuntimeExecutor:
         vectors = np.concatenate([self.image_features.rows(rows.image, rows.feature_indices) for rows in batch.images])
         return StepFeatures(token_indices, vectors.reshape(len(vectors), -1, self._spec.hidden_size))
 
+    def _token_ids(self, batch: Batch) -> Array:
+        ids = batch.tokens[:, ID]
+        return np.where(ids < 0, self._last_tokens[batch.tokens[:, REQ_INDEX]], ids)  # see `LAST_SAMPLED`
+
     def _embed(self, batch: Batch, features: StepFeatures | None) -> dict[str, Array]:
         """The inputs of the first stage."""
         spec = self._spec
-        ids = batch.tokens[:, ID]
-        ids = np.where(ids < 0, self._last_tokens[batch.tokens[:, REQ_INDEX]], ids)  # see `LAST_SAMPLED`
+        ids = self._token_ids(batch)
         if features:
             ids[features.token_indices] = 0  # the placeholder may lie outside the vocabulary
         embedded = self.network.embedding.rows(ids) * np.float32(spec.embedding_scale)
@@ -222,35 +201,51 @@ class OnnxRuntimeExecutor:
     ) -> HiddenStates:
         """Runs all but the last stage. That one feeds only the lm_head, so it runs later, on the rows that need it."""
         network = self.network
-        attend_tiles = partial(_run_attention, self._attention_session)
-        attention = {
-            shape: Attention(shape, batch, self._table, attend_tiles, self._block_threads)
-            for shape in self._distinct_shapes
-        }
-        for layer, shape in enumerate(self._layer_shapes):
-            qkv, *next_residual = network.stages[layer].run(inputs, adapted)
-            residual = next_residual[0] if next_residual else inputs["residual"]  # the first stage may not change it
+        mix = self._mixers.plan(batch, self.pools)
+        own_embeddings = self._embed_for_layers(batch)
+        for layer, weights in enumerate(network.mixer_weights):
+            outputs = network.stages[layer].run(inputs, adapted)
+            residual = outputs.pop("next_residual", inputs["residual"])  # the first stage may not change it
             if features and layer in network.deepstack_stages:
-                self._add_deepstack(features, layer, residual, qkv, adapted)
-            scale = self._spec.layer(layer).attention_scale
-            attended = attention[shape](qkv, self._pools[layer], scale, network.qk_norms[layer])
-            inputs = {"residual": residual, "attended": attended}
+                self._add_deepstack(features, layer, residual, outputs, adapted)
+            inputs = {"residual": residual, "attended": mix(layer, outputs, weights), **next(own_embeddings)}
 
         def run_last_stage(indices: Array) -> Array:
             rows = {name: array[indices] for name, array in inputs.items()}
-            (hidden,) = network.stages[-1].run(rows, adapted and adapted.select(indices))
-            return hidden
+            return network.stages[-1].run(rows, adapted and adapted.select(indices))["hidden"]
 
         return run_last_stage
 
+    def _embed_for_layers(self, batch: Batch) -> Iterator[dict[str, Array]]:
+        """For each layer in turn, the embeddings that it takes."""
+        network = self.network
+        if not network.layer_embedding:
+            yield from repeat({})
+            return
+        ids = self._token_ids(batch)
+        shared = network.embedding.rows(ids)
+        side_by_side = network.layer_embedding.rows(ids)
+        start = 0
+        for layer in self._spec.layers:
+            size = layer.embedding_size
+            own = side_by_side[:, start : start + size] * np.float32(size**0.5)
+            yield {"token_embedding": shared, "layer_embedding": own} if size else {}
+            start += size
+
     def _add_deepstack(
-        self, features: StepFeatures, layer: int, residual: Array, qkv: Array, adapted: AdaptedRows | None
+        self,
+        features: StepFeatures,
+        layer: int,
+        residual: Array,
+        outputs: dict[str, Array],
+        adapted: AdaptedRows | None,
     ) -> None:
-        """Adds to the image tokens' input of `layer`. Their `qkv` came from the old input, so it is made again."""
+        """Adds to the image tokens' input of `layer`. Their `outputs` came from the old one, so they are made again."""
         tokens = features.token_indices
         residual[tokens] += features.vectors[:, layer]
         stage = self.network.deepstack_stages[layer]
-        (qkv[tokens],) = stage.run({"residual": residual[tokens]}, adapted and adapted.select(tokens))
+        for name, rows in stage.run({"residual": residual[tokens]}, adapted and adapted.select(tokens)).items():
+            outputs[name][tokens] = rows
 
     def sample(self, rows: LmHeadBatch) -> Callable[[], Array]:
         hidden_states = self._hidden_states
@@ -289,15 +284,4 @@ class OnnxRuntimeExecutor:
     def close(self) -> None:
         self.sleep(level=2)
         self._threads.close()
-        self._block_threads = None
-        self._attention_session = None
-
-    def _release_arena(self) -> None:
-        """That takes a run of some session, so this is the smallest attention there can be."""
-        one = np.zeros((1, 1), np.float32)
-        blocks = Blocks(
-            query_rows=np.zeros((1, 1, 1), np.int32),
-            pool_rows=np.zeros((1, 1, TILE_KEYS), np.int32),
-            mask=np.zeros((1, 1, 1, TILE_KEYS), np.float32),
-        )
-        _run_attention(self._attention_session, one, one, one, blocks, shrinking_run_options())
+        vars(self).pop("_mixers", None)

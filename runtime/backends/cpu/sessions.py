@@ -7,8 +7,10 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 
+from logitrt.build.graphs.tape import FLOAT, GraphTape, as_output
 from logitrt.plugins.lora.cpu import IS_ADAPTED, AdaptedRows
 from logitrt.utils import resources
 from logitrt.utils.arrays import Array
@@ -22,11 +24,14 @@ class AdaptableSession:
 
     def __init__(self, session: onnxruntime.InferenceSession) -> None:
         self._session = session
+        self._outputs = [each.name for each in session.get_outputs()]
         names = [each.name for each in session.get_overridable_initializers() if each.name != IS_ADAPTED]
         self._terms = list(dict.fromkeys(name.rpartition(".")[0] for name in names))
 
-    def run(self, inputs: dict[str, Array], adapted: AdaptedRows | None) -> list[Array]:
-        return self._session.run(None, inputs | adapted.inputs(self._terms) if adapted else inputs)
+    def run(self, inputs: dict[str, Array], adapted: AdaptedRows | None) -> dict[str, Array]:
+        """The outputs, by name and in the graph's order."""
+        outputs = self._session.run(self._outputs, inputs | adapted.inputs(self._terms) if adapted else inputs)
+        return dict(zip(self._outputs, outputs, strict=True))
 
 
 @cache
@@ -43,7 +48,7 @@ def _register_arena(pid: int) -> None:
         onnxruntime.create_and_register_allocator(memory, None)
 
 
-def open_sessions(graphs: list[bytes], weight_file: Path, four_bit: bool) -> list[onnxruntime.InferenceSession]:
+def open_sessions(graphs: list[bytes], weight_file: Path, packed: bool) -> list[onnxruntime.InferenceSession]:
     """A session for each graph, each with a thread pool of its own. None goes on using the file.
 
     One session that branched to each stage would need only one pool, but ONNX Runtime does not prepack the weights of
@@ -51,13 +56,13 @@ def open_sessions(graphs: list[bytes], weight_file: Path, four_bit: bool) -> lis
     """
     _register_arena(os.getpid())
     num_threads = _threads_for_each(len(graphs))
-    return [_open_session(graph, weight_file.resolve(), four_bit, num_threads) for graph in graphs]
+    return [_open_session(graph, weight_file.resolve(), packed, num_threads) for graph in graphs]
 
 
 def open_one_thread_session(graph: bytes, weight_file: Path) -> onnxruntime.InferenceSession:
     """It computes on the thread that calls it, and several may call at once."""
     _register_arena(os.getpid())
-    return _open_session(graph, weight_file.resolve(), four_bit=False, num_threads=1)
+    return _open_session(graph, weight_file.resolve(), packed=False, num_threads=1)
 
 
 def open_session_with(graph: bytes, weights: Mapping[str, Array], num_sessions: int) -> onnxruntime.InferenceSession:
@@ -91,10 +96,10 @@ def _session_options(num_threads: int) -> onnxruntime.SessionOptions:
     return options
 
 
-def _open_session(graph: bytes, weight_file: Path, four_bit: bool, num_threads: int) -> onnxruntime.InferenceSession:
+def _open_session(graph: bytes, weight_file: Path, packed: bool, num_threads: int) -> onnxruntime.InferenceSession:
     options = _session_options(num_threads)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weight_file.parent))
-    if four_bit:
+    if packed:
         # What ONNX Runtime does not prepack stays mapped, and for 4-bit matrices that depends on the processor.
         # From a buffer it copies everything. Other models do without that, as it would slow their loading by a tenth.
         content = np.memmap(weight_file, np.uint8, "r")
@@ -102,8 +107,17 @@ def _open_session(graph: bytes, weight_file: Path, four_bit: bool, num_threads: 
     return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
-def shrinking_run_options() -> onnxruntime.RunOptions:
-    """The arena outlives its sessions. It gives its free memory back only at the end of a run with these options."""
-    options = onnxruntime.RunOptions()
-    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-    return options
+class Arena:
+    """The shared arena outlives its sessions. It gives its free memory back only at the end of a session's run."""
+
+    def __init__(self) -> None:
+        _register_arena(os.getpid())
+        tape = GraphTape()
+        x = ir.val("x", FLOAT, [1])
+        graph = tape.serialize([x], [as_output(tape.emit("Neg", x), "y")])
+        self._session = onnxruntime.InferenceSession(graph, _session_options(num_threads=1), ["CPUExecutionProvider"])
+
+    def shrink(self) -> None:
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._session.run(None, {"x": np.zeros(1, np.float32)}, options)

@@ -8,7 +8,7 @@ The graph only reads the K/V pools. It gathers each token's keys and values, whi
 scatters the new ones over the gaps. It returns the new ones too, and the host writes them to the pools afterwards.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
 from functools import partial
 
@@ -25,6 +25,7 @@ from logitrt.plugins.attention.cpu_plan import StepPlan, value_offset
 from logitrt.plugins.attention.shape import AttentionShape
 from logitrt.plugins.batch import POSITION, Batch
 from logitrt.plugins.lora.cpu import AdaptedRows
+from logitrt.runtime.backends.cpu.pools import Pools
 from logitrt.runtime.backends.cpu.sessions import AdaptableSession, open_sessions
 from logitrt.utils.arrays import Array
 
@@ -77,35 +78,33 @@ def is_supported(spec: ModelSpec) -> bool:
     return all(getattr(spec, field.name) == field.default for field in unlisted)
 
 
+def is_used(spec: ModelSpec, deterministic: bool) -> bool:
+    """The graph rounds differently from the stages, so with it results depend on the size of the step."""
+    return not deterministic and is_worthwhile(spec) and is_supported(spec)
+
+
 class StepGraph:
     def __init__(self, spec: ModelSpec, weights: Mapping[str, StoredTensor], max_lora_rank: int) -> None:
         self._shapes = spec.attention_shapes
         self._shape_of_layer = [self._shapes.index(layer.attention) for layer in spec.layers if layer.attention]
         graph = cpu_graph(partial(_StepLowering, spec, weights), _record_step, max_lora_rank)
-        (session,) = open_sessions([graph], weights["embedding.weight"].path, four_bit=True)
+        (session,) = open_sessions([graph], weights["embedding.weight"].path, packed=True)
         self._session = AdaptableSession(session)
 
-    def run(
-        self,
-        batch: Batch,
-        inputs: Mapping[str, Array],
-        table: Array,
-        pools: Sequence[Array],
-        adapted: AdaptedRows | None,
-    ) -> Array | None:
+    def run(self, batch: Batch, inputs: Mapping[str, Array], pools: Pools, adapted: AdaptedRows | None) -> Array | None:
         """Returns every token's hidden state. None means that nothing was changed, and the stages must run the step."""
         if batch.images or not _is_small(batch):
             return None
-        attention = [_AttentionInputs(shape, batch, table) for shape in self._shapes]
+        attention = [_AttentionInputs(shape, batch, pools.table(shape)) for shape in self._shapes]
         feeds = dict(inputs)
-        for layer, pool in enumerate(pools):
+        for layer, pool in enumerate(pools.by_layer):
             feeds[f"pool.{layer}"] = pool
         for index, each in enumerate(attention):
             feeds |= {f"{name}.{index}": array for name, array in each.arrays.items()}
-        *heads_by_layer, hidden, activation_sum = self._session.run(feeds, adapted)
+        *heads_by_layer, hidden, activation_sum = self._session.run(feeds, adapted).values()
         if not np.isfinite(hidden + activation_sum).all():
             return None  # int8 has no NaN, so only the stages can carry one to the tokens that it should spoil
-        for index, heads, pool in zip(self._shape_of_layer, heads_by_layer, pools, strict=True):
+        for index, heads, pool in zip(self._shape_of_layer, heads_by_layer, pools.by_layer, strict=True):
             attention[index].write_kv(heads, pool)
         return hidden
 

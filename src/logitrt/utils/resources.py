@@ -22,6 +22,13 @@ def free_memory() -> int:
     return min(available, limit - used)
 
 
+def most_memory() -> int:
+    """The bytes that this process could still take without being killed, even if it would then be slow."""
+    if platform.system() == "Darwin":  # it compresses other programs' memory, and grows its swap on demand
+        return psutil.virtual_memory().total
+    return free_memory() + psutil.swap_memory().free
+
+
 def release_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MB for reuse, and most weights are that small. This gives them back."""
     if platform.system() == "Linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

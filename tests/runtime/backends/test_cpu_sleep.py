@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from logitrt.build.builder import open_model
 from logitrt.build.weights.tensors import ArrayTensor, Piece
 from logitrt.build.weights.update import full_update, read_update
-from logitrt.runtime.backends.cpu import executor as executor_module
+from logitrt.runtime.backends.cpu import pools
 from support.reference import random_ids, reference
 from support.vision_steps import cpu_executor, run_steps
 
@@ -34,7 +34,7 @@ def temporary_files(tmp_path, monkeypatch):
 def test_level_1_frees_the_pool_and_takes_updates(tiny):
     with cpu_executor(tiny(), max_seq_len=64) as executor:
         check(executor, tiny())
-        pool = weakref.ref(executor._pools[0].base)
+        pool = weakref.ref(executor.pools.by_layer[0].base)
         executor.sleep(1)
         assert pool() is None
         executor.wake_up()
@@ -97,7 +97,7 @@ def test_waking_without_memory_can_be_tried_again(tiny, monkeypatch):
     with cpu_executor(tiny(), max_seq_len=64) as executor:
         executor.sleep(1)
         with monkeypatch.context() as patch, pytest.raises(MemoryError, match="K/V pool of 512 tokens"):
-            patch.setattr(executor_module, "new_pool", refuse)
+            patch.setattr(pools, "new_pool", refuse)
             executor.wake_up()
         executor.wake_up()
         check(executor, tiny())
