@@ -1,5 +1,6 @@
-"""The model's layers on a GPU: the embedding, then dense stages with attention between them, and their K/V cache."""
+"""The model's layers on a GPU: the embedding, then dense stages with attention or a delta net between them."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -7,20 +8,27 @@ import numpy as np
 
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.model.stages import Stage, body_stages, stored_name
-from logitrt.plugins.attention.cuda import AttentionKernels, AttentionScratch, kv_slot_shape, prepare_slot_table_edits
-from logitrt.plugins.attention.plan import AttentionPlanner
-from logitrt.plugins.batch import ID, Batch, max_step_words, pack_step, token_extras
-from logitrt.plugins.cuda.array import DeviceArray, size_in_bytes
+from logitrt.plugins.batch import ID, Batch
+from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.cuda.device import Device
 from logitrt.plugins.elementwise.cuda import EmbeddingKernel, FeatureKernel
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.backends.gpu.lora.adapters import GpuAdapters
-from logitrt.runtime.backends.gpu.stages import RunStage
+from logitrt.runtime.backends.gpu.mixers.attention import AttentionLayers
+from logitrt.runtime.backends.gpu.mixers.delta_net import DeltaNetLayers
+from logitrt.runtime.backends.gpu.stages import RunStage, stage_buffers
 from logitrt.runtime.backends.gpu.staging import StagingBuffer
 from logitrt.runtime.backends.image_features import ImageFeatures
 from logitrt.utils.arrays import DTYPES, Array
 
-MAX_TABLE_EDITS = 2**18  # in one upload
+
+def widest_tensors(spec: ModelSpec, dtype: str) -> dict[str, tuple[str, int]]:
+    """The dtype and the largest width of each tensor that enters or leaves a stage."""
+    widest: dict[str, tuple[str, int]] = {}
+    for stage in dict.fromkeys(body_stages(spec)):
+        for name, tensor in stage.stage_tensors(dtype).items():
+            widest[name] = max(tensor, widest.get(name, tensor))
+    return widest
 
 
 def _without_placeholders(batch: Batch) -> Array:
@@ -32,9 +40,9 @@ def _without_placeholders(batch: Batch) -> Array:
 
 
 class GpuDecoder:
-    """Takes a step from its tokens to `buffers["hidden"]`. Call `allocate_kv_cache` before `enqueue`.
+    """Takes a step from its tokens to `buffers["hidden"]`. Call `allocate_pools` before `enqueue`.
 
-    Every launch reads the step from the same device buffer, so a CUDA graph of `enqueue` serves any step of its size.
+    Every launch reads the step from the same device buffers, so a CUDA graph of `enqueue` serves any step of its size.
     """
 
     def __init__(
@@ -51,53 +59,58 @@ class GpuDecoder:
         adapters: GpuAdapters | None = None,
     ) -> None:
         """`last_tokens` is where the sampler leaves each request's token for the next step."""
-        self._device = device
         self._spec = spec
-        self._dtype = DTYPES[dtype]
         self._stages = stages
         self._adapters = adapters
         self._weights = {**weights, **adapters.tensors} if adapters else weights
-        self._last_tokens = last_tokens
-        self._embed = EmbeddingKernel(device, dtype)
         self._image_features = image_features
         max_tokens = limits.max_num_tokens
 
-        # Layers may differ in their window and RoPE, but all have the same heads. So any layer's shape sizes these.
-        any_shape = spec.attention_shapes[0]
-        scratch = AttentionScratch.allocate(device, any_shape, dtype, max_tokens)
-        self._planner = AttentionPlanner(any_shape, device.multiprocessors, limits.table_size)
-        self._slot_shape = kv_slot_shape(any_shape)
-        self._attention = {
-            shape: AttentionKernels(device, shape, dtype, scratch, bidirectional=spec.bidirectional_images)
-            for shape in spec.attention_shapes
-        }
-        self.kv_caches: list[DeviceArray] = []
-        self.kv_bytes_per_token = spec.num_layers * size_in_bytes(self._slot_shape, self._dtype)
-
-        self._has_extras = bool(spec.vision or spec.rope_axes or spec.bidirectional_images)
-        plan_words = self._planner.max_words(max_tokens)
-        step_words = max_step_words(max_tokens, MAX_TABLE_EDITS, plan_words, with_extras=self._has_extras)
-        self.step = device.allocate(step_words, np.int32)
-        self._slot_table = device.allocate(limits.table_size, np.int32)
-        self._edit_slot_table = prepare_slot_table_edits(device, self.step, self._slot_table)
+        self.attention = AttentionLayers(device, spec, dtype, limits, weights)
+        self._delta_nets = DeltaNetLayers(device, spec, dtype, limits, weights) if spec.delta_net_shapes else None
+        self.step = self.attention.step
+        self._embed = partial(EmbeddingKernel(device, dtype), step=self.step, last_tokens=last_tokens)
 
         self.buffers = {"step": self.step}  # the expert kernels inside a stage read the step too
-        self._body = body_stages(spec)
-        tensors = {name: each for stage in self._body for name, each in stage.stage_tensors(dtype).items()}
-        for name, (tensor_dtype, width) in tensors.items():
+        for name, (tensor_dtype, width) in widest_tensors(spec, dtype).items():
             self.buffers[name] = device.allocate((max_tokens, width), DTYPES[tensor_dtype])
+        self._body = body_stages(spec)
+        self._stage_buffers = self._buffers_by_stage(dtype)
         if spec.vision:
             self._features = device.allocate((max_tokens, spec.vision.feature_size), np.float32)
             self._apply_features = partial(FeatureKernel(device, dtype), step=self.step, features=self._features)
 
-    def allocate_kv_cache(self, num_slots: int) -> None:
-        shape = (num_slots, *self._slot_shape)
-        self.kv_caches = [self._device.allocate(shape, self._dtype) for _ in range(self._spec.num_layers)]
+    def _buffers_by_stage(self, dtype: str) -> list[dict[str, DeviceArray]]:
+        """A stage that changes the residual stream writes it to a second buffer, which the next stage reads."""
+        buffers = dict(self.buffers)
+        by_stage = []
+        for index, stage in enumerate(self._body):
+            by_stage.append(stage_buffers(stage, dtype, buffers))
+            writes_residual = index > 0 or self._spec.projected_size
+            if writes_residual:
+                buffers["residual"], buffers["next_residual"] = buffers["next_residual"], buffers["residual"]
+        return by_stage
 
-    def allocate_placeholder_kv_cache(self) -> None:
-        """One slot that all layers share. That is enough to capture graphs, but not to run them."""
-        placeholder = self._device.allocate((1, *self._slot_shape), self._dtype)
-        self.kv_caches = [placeholder] * self._spec.num_layers
+    @property
+    def pools(self) -> list[DeviceArray]:
+        """Each layer's K/V cache or recurrent states."""
+        states = self._delta_nets.states if self._delta_nets else {}
+        return [*self.attention.kv_caches.values(), *states.values()]
+
+    @property
+    def max_upload_words(self) -> int:
+        return max(self.attention.max_upload_words, self._delta_nets.max_upload_words if self._delta_nets else 0)
+
+    def allocate_pools(self, limits: Limits) -> None:
+        self.attention.allocate(limits)
+        if self._delta_nets:
+            self._delta_nets.allocate(limits.state_slots)
+
+    def allocate_placeholder_pools(self) -> None:
+        """They are enough to capture graphs, but not to run them."""
+        self.attention.allocate_placeholders()
+        if self._delta_nets:
+            self._delta_nets.allocate_placeholders()
 
     def upload(self, batch: Batch, staging: StagingBuffer) -> bool:
         """Plans a step's attention, and copies the step to the device. Returns whether it needs `enqueue_adapted`."""
@@ -109,14 +122,9 @@ class GpuDecoder:
         if batch.images:
             self._upload_features(batch, staging)
             tokens = _without_placeholders(batch)
-        edits = batch.table_edits
-        while len(edits) > MAX_TABLE_EDITS:  # many long cache hits at once; the surplus goes first, with no tokens
-            staging.upload(self.step, pack_step(tokens[:0], edits[:MAX_TABLE_EDITS]))
-            self._edit_slot_table()
-            edits = edits[MAX_TABLE_EDITS:]
-        plan = self._planner(batch)
-        extras = token_extras(batch) if self._has_extras else None
-        staging.upload(self.step, pack_step(tokens, edits, plan, extras))
+        self.attention.upload(batch, tokens, staging)
+        if self._delta_nets:
+            self._delta_nets.upload(batch, staging)
         return adapted
 
     def _upload_features(self, batch: Batch, staging: StagingBuffer) -> None:
@@ -138,19 +146,18 @@ class GpuDecoder:
 
     def _enqueue(self, stages: Mapping[Stage, RunStage], num_tokens: int) -> None:
         spec = self._spec
-        self._edit_slot_table()
+        self.attention.enqueue_table_edits()
         self._enqueue_embedding(num_tokens)
-        buffers = dict(self.buffers)
         for index, stage in enumerate(self._body):
+            if stage.this and stage.this.embedding_size:
+                self._enqueue_layer_embedding(num_tokens, layer=index - 1)
+            buffers = self._stage_buffers[index]
             stages[stage](num_tokens, partial(self._stage_tensor, buffers, index))
-            # A stage that changes the residual stream writes it to a second buffer, which the next stage reads.
-            wrote_residual = index > 0 or spec.projected_size
-            if wrote_residual:
-                buffers["residual"], buffers["next_residual"] = buffers["next_residual"], buffers["residual"]
             if 1 <= index <= spec.num_deepstack_layers:
-                self._apply_features(num_rows=num_tokens, vector=index, residual=buffers["residual"])
+                residual = buffers["next_residual"]
+                self._apply_features(num_rows=num_tokens, vector=index, residual=residual)
                 # The stage has already started the next layer, from the stream as it was. So that is done again.
-                stages[self._body[0]](num_tokens, partial(self._stage_tensor, buffers, index))
+                stages[self._body[0]](num_tokens, partial(self._stage_tensor, buffers | {"residual": residual}, index))
             if index < spec.num_layers:
                 self.enqueue_attention(num_tokens, layer=index)
 
@@ -160,13 +167,7 @@ class GpuDecoder:
         return self._weights[stored_name(name, stage_index, self._spec)]
 
     def _enqueue_embedding(self, num_tokens: int) -> None:
-        embed = partial(
-            self._embed,
-            num_rows=num_tokens,
-            step=self.step,
-            last_tokens=self._last_tokens,
-            scale=self._spec.embedding_scale,
-        )
+        embed = partial(self._embed, num_rows=num_tokens, scale=self._spec.embedding_scale)
         embedding = self._weights["embedding.weight"]
         position_embedding = self._weights.get("positions.weight")
         if self._spec.projected_size:  # the first stage projects the token embeddings, and adds them to the residual
@@ -174,20 +175,23 @@ class GpuDecoder:
             embed(embedding=None, position_embedding=position_embedding, out=self.buffers["residual"])
         else:
             embed(embedding=embedding, position_embedding=position_embedding, out=self.buffers["residual"])
+        if self._spec.layer_embedding_size:
+            embed(embedding=embedding, position_embedding=None, scale=1.0, out=self.buffers["token_embedding"])
         if self._spec.vision:
             self._apply_features(num_rows=num_tokens, vector=0, residual=self.buffers["residual"])
 
-    def enqueue_attention(self, num_tokens: int, layer: int) -> None:
-        shape = self._spec.layer(layer).attention
-        assert shape
-        attend = self._attention[shape]
-        attend(
-            num_tokens=num_tokens,
-            step=self.step,
-            qkv=self.buffers["qkv"],
-            kv_cache=self.kv_caches[layer],
-            slot_table=self._slot_table,
-            scale=self._spec.layer(layer).attention_scale,
-            norm_weight=self._weights.get(f"layers.{layer}.qk_norm.weight"),
-            out=self.buffers["attended"],
+    def _enqueue_layer_embedding(self, num_tokens: int, layer: int) -> None:
+        self._embed(
+            num_rows=num_tokens,
+            embedding=self._weights["layer_embedding.weight"],
+            first_column=sum(earlier.embedding_size for earlier in self._spec.layers[:layer]),
+            scale=math.sqrt(self._spec.layer(layer).embedding_size),
+            position_embedding=None,
+            out=self._stage_buffers[layer + 1]["layer_embedding"],
         )
+
+    def enqueue_attention(self, num_tokens: int, layer: int) -> None:
+        """Or the delta net that the layer has in its place."""
+        layers = self._delta_nets if self._spec.layer(layer).delta_net else self.attention
+        assert layers
+        layers.enqueue(num_tokens, layer, self._stage_buffers[layer], out=self._stage_buffers[layer + 1]["attended"])

@@ -1,20 +1,19 @@
 """Runs steps on a GPU. The decoder and the LM head each replay a CUDA graph that was captured at load."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from logitrt.build.engine.folder import EngineFolder
 from logitrt.build.graphs.tensorrt import DEFAULT_MAX_NUM_TOKENS, LM_HEAD_TILE_ROWS
 from logitrt.build.weights.update import Update, full_update
-from logitrt.plugins.attention.cuda import check_head_dim
 from logitrt.plugins.batch import Batch
 from logitrt.plugins.cuda.device import Device
 from logitrt.plugins.cuda.offload import Offloader
 from logitrt.plugins.sampling.cuda import SamplerState
 from logitrt.runtime.backends.base import Limits, LmHeadBatch
 from logitrt.runtime.backends.gpu.checks.adapters import AdaptedStageCheck
+from logitrt.runtime.backends.gpu.checks.fit import check_fit, pool_sizes
 from logitrt.runtime.backends.gpu.checks.lm_head import choose_lm_head
 from logitrt.runtime.backends.gpu.checks.stages import StageCheck
 from logitrt.runtime.backends.gpu.cuda_graphs import Buckets, CudaGraphRunner
@@ -23,12 +22,12 @@ from logitrt.runtime.backends.gpu.lm_head import GpuLmHead
 from logitrt.runtime.backends.gpu.lora.adapters import GpuAdapters
 from logitrt.runtime.backends.gpu.stages import DenseStages
 from logitrt.runtime.backends.gpu.staging import StagingBuffer
-from logitrt.runtime.backends.gpu.vision.attention import attention_shape
 from logitrt.runtime.backends.gpu.vision.sizes import max_tile_rows
 from logitrt.runtime.backends.gpu.vision.tower import GpuVisionTower
 from logitrt.runtime.backends.gpu.weights import DeviceWeights
 from logitrt.runtime.backends.image_features import ImageFeatures
 from logitrt.runtime.config import EngineOptions
+from logitrt.runtime.kv_cache.sizing import PoolSizes
 from logitrt.utils.arrays import Array
 
 DEFAULT_KV_TOKENS = 2**22  # the host keeps a few words for every slot, so a tiny model must not fill a large GPU
@@ -56,10 +55,7 @@ class GpuExecutor:
         self._buckets = Buckets(max_tokens)
         self.step_sizes = sorted({*self._buckets.sizes, min(LM_HEAD_TILE_ROWS, max_tokens)})
 
-        for shape in spec.attention_shapes:
-            check_head_dim(shape)  # before the stages, which can take minutes to compile
-        if spec.vision:
-            check_head_dim(attention_shape(spec.vision))
+        check_fit(device, spec, dtype, requested)  # before the stages, which can take minutes to compile
         stages = open_stages(dtype, max_tokens)
         self._weights = DeviceWeights(device, spec, dtype)
         weights = self._weights.arrays
@@ -115,25 +111,28 @@ class GpuExecutor:
         self.lm_head.warm_up(max_tokens)
 
         # Each step in flight has its own staging buffer, which must hold the largest single copy.
-        staging_words = max(self.decoder.step.size, history_width) + self.lm_head.capacity
+        staging_words = max(self.decoder.max_upload_words, history_width) + self.lm_head.capacity
         self._staging_buffers = [StagingBuffer(device, staging_words) for _ in range(self.depth)]
 
         enqueue_adapted = self.decoder.enqueue_adapted if adapters else None
         self._decoder_graphs = CudaGraphRunner(device, self.decoder.enqueue, options.use_cuda_graph, enqueue_adapted)
-        self.limits = self._allocate_kv_cache(options, requested)
+        self.limits = self._allocate_pools(options, requested, pool_sizes(spec, dtype))
         self._decoder_graphs.capture(self._buckets.sizes)
 
-    def _allocate_kv_cache(self, options: EngineOptions, requested: Limits) -> Limits:
+    def _allocate_pools(self, options: EngineOptions, requested: Limits, sizes: PoolSizes) -> Limits:
         """Sizes the cache from the memory that everything else leaves. Returns the limits that follow.
 
         The decoder's graphs take memory too, but they hold the cache's addresses, so they can only come after it.
         They are therefore captured once around a placeholder, just to measure them.
         """
-        self.decoder.allocate_placeholder_kv_cache()
+        self.decoder.allocate_placeholder_pools()
         free_bytes = self._decoder_graphs.free_memory_after_capture(self._buckets.sizes)
-        kv_tokens = options.pool_tokens(requested, free_bytes, self.decoder.kv_bytes_per_token, GPU_HEADROOM)
-        self.decoder.allocate_kv_cache(kv_tokens)
-        return replace(requested, kv_tokens=kv_tokens)
+        limits = options.fit_pools(requested, free_bytes, sizes, GPU_HEADROOM)
+        if limits.window_tokens:
+            free_bytes -= self.decoder.attention.window_table_bytes
+            limits = options.fit_pools(requested, free_bytes, sizes, GPU_HEADROOM)
+        self.decoder.allocate_pools(limits)
+        return limits
 
     def forward(self, batch: Batch) -> None:
         self.device.activate()
@@ -173,7 +172,7 @@ class GpuExecutor:
     def sleep(self, level: int) -> None:
         self.device.activate()
         dropped_weights = [self._weights.memory] if level == 2 else []
-        self._offloader.offload(discard=[*self.decoder.kv_caches, *dropped_weights])
+        self._offloader.offload(discard=[*self.decoder.pools, *dropped_weights])
 
     def wake_up(self) -> None:
         self.device.activate()

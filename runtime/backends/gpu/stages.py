@@ -28,6 +28,14 @@ def in_sequence(parts: Sequence[RunStage], scratch: Mapping[str, DeviceArray]) -
     return run
 
 
+def stage_buffers(stage: Stage, dtype: str, buffers: Mapping[str, DeviceArray]) -> dict[str, DeviceArray]:
+    """`buffers`, as the stage sees them. Each is as wide as the widest stage needs, and the others pack its start."""
+    views = dict(buffers)
+    for name, (_, width) in stage.stage_tensors(dtype).items():
+        views[name] = buffers[name].view((len(buffers[name]), width))
+    return views
+
+
 @dataclass(frozen=True)
 class LmHeadOption:
     """One way to compute the LM head's logits."""

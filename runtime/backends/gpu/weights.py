@@ -1,6 +1,7 @@
 """An engine's weights on the device."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -19,22 +20,30 @@ from logitrt.utils.arrays import STORED_DTYPES, Array, round_up
 _ALIGNMENT = 256  # what TensorRT asks of a tensor's address
 
 
+def _device_layout(spec: ModelSpec, dtype: str) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
+    """The shape and the dtype of each weight."""
+    shapes = spec.weight_shapes | {spec.lm_head_weight: (padded_vocab(spec.vocab_size), spec.embedding_size)}
+    dtypes = {name: STORED_DTYPES[weight_dtype(name, dtype)] for name in shapes}
+    if spec.vision:  # the host reads these back, and adds them to the residual stream
+        dtypes |= {VISION_PREFIX + name: STORED_DTYPES["float32"] for name in spec.vision.table_shapes}
+    return {name: (shape, dtypes[name]) for name, shape in shapes.items()}
+
+
+def device_weight_bytes(spec: ModelSpec, dtype: str) -> int:
+    return sum(round_up(size_in_bytes(*layout), _ALIGNMENT) for layout in _device_layout(spec, dtype).values())
+
+
 class DeviceWeights:
     """They are zeros until `write`. They share one allocation, because the driver rounds each large one up to 2 MiB."""
 
     def __init__(self, device: Device, spec: ModelSpec, dtype: str) -> None:
         self._device = device
-        shapes = spec.weight_shapes | {spec.lm_head_weight: (padded_vocab(spec.vocab_size), spec.embedding_size)}
-        dtypes = {name: STORED_DTYPES[weight_dtype(name, dtype)] for name in shapes}
-        if spec.vision:  # the host reads these back, and adds them to the residual stream
-            dtypes |= {VISION_PREFIX + name: STORED_DTYPES["float32"] for name in spec.vision.table_shapes}
-        offsets = {}
-        total_bytes = 0
-        for name, shape in shapes.items():
-            offsets[name] = total_bytes
-            total_bytes += round_up(size_in_bytes(shape, dtypes[name]), _ALIGNMENT)
-        self.memory = memory = device.allocate(total_bytes, np.uint8)
-        self.arrays = {name: memory[offsets[name] :].view(shape, dtypes[name]) for name, shape in shapes.items()}
+        self.memory = device.allocate(device_weight_bytes(spec, dtype), np.uint8)
+        self.arrays: dict[str, DeviceArray] = {}
+        offset = 0
+        for name, layout in _device_layout(spec, dtype).items():
+            self.arrays[name] = self.memory[offset:].view(*layout)
+            offset += round_up(self.arrays[name].nbytes, _ALIGNMENT)
 
     def write(self, update: Update) -> None:
         for name, pieces in update.items():

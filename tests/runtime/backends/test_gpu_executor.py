@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from logitrt import KvCacheConfig, SamplingParams
-from logitrt.runtime.backends.gpu import decoder, lm_head
+from logitrt.runtime.backends.gpu import lm_head
+from logitrt.runtime.backends.gpu.mixers import slot_table
 from support import reference as references
 from support.checkpoints import CONFIGS
 from support.marks import long_except
@@ -38,7 +39,7 @@ def test_families_match_transformers(open_gpu, open_float32, tiny, name):
 
 
 def test_preemption_stops_and_cache_hits_with_the_host_running_ahead(open_gpu, open_float32, tiny, llm, monkeypatch):
-    monkeypatch.setattr(decoder, "MAX_TABLE_EDITS", 16)
+    monkeypatch.setattr(slot_table, "MAX_TABLE_EDITS", 16)
     gpu = open_gpu(tiny(), pool=70, max_num_tokens=17)
     prompts = [random_ids(20) + random_ids(6, seed) for seed in range(1, 6)]
     sampling = params(max_tokens=24, temperature=0.8, top_p=0.9, seed=1, stop_token_ids=list(range(3, 411, 45)))
@@ -51,7 +52,7 @@ def test_preemption_stops_and_cache_hits_with_the_host_running_ahead(open_gpu, o
 
 
 def test_more_rows_and_words_than_a_tile_or_the_staging_holds(open_gpu, tiny, monkeypatch):
-    monkeypatch.setattr(decoder, "MAX_TABLE_EDITS", 16)
+    monkeypatch.setattr(slot_table, "MAX_TABLE_EDITS", 16)
     llm, ids = open_gpu(tiny(), max_num_tokens=400), random_ids(300)
     few = llm.generate(ids, params(max_tokens=1))
     assert len(ids) > lm_head.LM_HEAD_TILE_ROWS

@@ -139,8 +139,8 @@ def test_the_check_uses_no_row_whose_routing_is_nearly_tied(rig, load, tiny, mon
     rig()
     margins, experts = [], reference_stages.ReferenceOperations.experts
 
-    def note_margins(reference, x, layer):
-        result = experts(reference, x, layer)
+    def note_margins(reference, *arguments):
+        result = experts(reference, *arguments)
         margins.append(reference.routing_margins.min())
         return result
 

@@ -69,7 +69,7 @@ def test_sleep_frees_the_cache_and_wakes_with_the_same_graphs(open_gpu, tiny, mo
     monkeypatch.setattr(executor.device, "capture", None)
     free_awake = free_memory(llm)
     llm.sleep()
-    assert free_memory(llm) - free_awake >= sum(cache.nbytes for cache in executor.decoder.kv_caches)
+    assert free_memory(llm) - free_awake >= sum(cache.nbytes for cache in executor.decoder.pools)
     llm.wake_up()
     assert_right(llm, tiny())
 

@@ -13,15 +13,16 @@ from logitrt.build.model.stages import Stage
 from logitrt.plugins.batch import pack_step
 from logitrt.plugins.cuda.array import DeviceArray
 from logitrt.plugins.cuda.device import Device, to_host, write
-from logitrt.runtime.backends.gpu.checks.reference import ReferenceOperations, make_weights
-from logitrt.runtime.backends.gpu.stages import RunStage
+from logitrt.runtime.backends.gpu.checks.made_up import make_weights
+from logitrt.runtime.backends.gpu.checks.reference import ReferenceOperations
+from logitrt.runtime.backends.gpu.stages import RunStage, stage_buffers
 from logitrt.utils.arrays import DTYPES, Array
 
 # The largest error allowed in a stage's output, as a share of that output's root mean square.
 # For float16 and bfloat16 it is 16 rounding errors. For float32 it is above a long sum's error, and below TF32's.
 ERROR_BOUNDS = {"float32": 2**-13, "float16": 2**-7, "bfloat16": 2**-4}
 CHECKED_ROWS = 7
-INPUT_TENSORS = ("embedded", "residual", "attended")
+INPUT_TENSORS = ("embedded", "residual", "attended", "token_embedding", "layer_embedding")
 _ROUTED_ROWS = 64  # with experts, the checked rows are picked from this many, as those whose routing is clearest
 _UPLOAD_BYTES = 2**23
 
@@ -97,7 +98,7 @@ class StageCheck:
 
     def _tensor(self, stage: Stage, name: str) -> DeviceArray:
         if name in self._buffers:
-            return self._buffers[name]
+            return stage_buffers(stage, self._dtype, self._buffers)[name]
         return self._weights[stage.stored_name(name)]
 
     def _make_inputs(self, stage: Stage, weights: dict[str, Array], rng: np.random.Generator) -> dict[str, Array]:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from logitrt.plugins.cuda.device import Device
-from logitrt.runtime.backends.gpu.checks.reference import DenseReference, make_weight
+from logitrt.runtime.backends.gpu.checks.made_up import make_weight
+from logitrt.runtime.backends.gpu.checks.reference import DenseReference
 from logitrt.runtime.backends.gpu.checks.stages import CHECKED_ROWS, INPUT_TENSORS, compare_output, write_repeated
 from logitrt.runtime.backends.gpu.stages import GetTensor, RunStage, SizedStage
 
