@@ -31,7 +31,6 @@ class Device(Protocol):
     """One stream of work. Copies, kernels and graphs are asynchronous, and run in the order they were enqueued."""
 
     multiprocessors: int
-    max_shared_bytes: int  # the most shared memory that one block may have
     virtual_memory: VirtualMemory | None  # holds the large arrays of `allocate`, if the driver can
 
     def activate(self) -> None:

@@ -164,8 +164,6 @@ class CudaDevice:
         self.stream = int(self._stream)
         self._side_stream = self._own(call(driver.cuStreamCreate, non_blocking), driver.cuStreamDestroy)
         self._fork_event = self._new_event()
-        most_shared = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-        self.max_shared_bytes = int(call(driver.cuDeviceGetAttribute, most_shared, device))
         self.virtual_memory: VirtualMemory | None = None
         can_map = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
         if call(driver.cuDeviceGetAttribute, can_map, device):

@@ -54,7 +54,6 @@ class EmulatedGraph:
 class EmulatedDevice:
     gpu = Gpu("Emulator", architecture=90, memory=2**28, multiprocessors=2, driver=13000)
     multiprocessors = 2
-    max_shared_bytes = 99 * 1024  # as on sm_86, sm_89 and sm_120, which have the least
     stream = 7
     side_stream = 8
     graph_bytes = 0  # how much free memory each graph takes
@@ -158,7 +157,6 @@ class EmulatedDevice:
 
     def load_kernel(self, spec, defines, shared_bytes=0):
         self._forbid_while_capturing()
-        assert shared_bytes <= self.max_shared_bytes
         function = getattr(load_library(spec.source, tuple(defines.items())), f"launch_{spec.name}")
 
         def enqueue(grid, block, packed, stream):

@@ -28,9 +28,7 @@ int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetName(char* name, int length, int device) { return strncpy(name, "Stand-in", length), 0; }
 int cuDeviceTotalMem(size_t* bytes, int device) { return *bytes = 1ul << 34, 0; }
-int cuDeviceGetAttribute(int* value, int which, int device) {  // an sm_89, with its shared memory
-  return *value = which == 75 ? 8 : which == 76 ? 9 : which == 97 ? 101376 : 24, 0;
-}
+int cuDeviceGetAttribute(int* value, int which, int device) { return *value = which == 75 ? 8 : which == 76 ? 9 : 24, 0; }
 int cuDevicePrimaryCtxRetain(Handle* context, int device) { return make(context); }
 int cuDevicePrimaryCtxRelease(int device) { return drop(0); }
 int cuCtxSetCurrent(Handle context) { return current = context, 0; }
