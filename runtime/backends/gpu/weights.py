@@ -78,7 +78,7 @@ class DeviceWeights:
         convert(
             self._device,
             source=elements[piece.rows.start * row_stride :],
-            row_stride=row_stride,
+            row_stride=row_stride * piece.rows.step,
             column_stride=column_stride,
             plus_one=piece.plus_one,
             out=target.view((len(piece.rows), width)),
