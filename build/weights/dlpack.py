@@ -10,7 +10,17 @@ from logitrt.build.weights.tensors import ArrayTensor, Tensor, largest_magnitude
 from logitrt.utils.arrays import STORED_DTYPES, Array
 
 _CPU, _CUDA, _PINNED = 1, 2, 3  # DLPack's device types
-_DTYPES = {(2, 32): "float32", (2, 16): "float16", (4, 16): "bfloat16", (0, 32): "int32"}  # by type code and bits
+_DTYPES = {  # by type code and bits
+    (2, 32): "float32",
+    (2, 16): "float16",
+    (4, 16): "bfloat16",
+    (10, 8): "float8_e4m3fn",
+    (14, 8): "uint8",  # E8M0, read as its exponent's bits
+    (1, 8): "uint8",
+    (0, 8): "int8",
+    (0, 32): "int32",
+    (0, 64): "int64",
+}
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )

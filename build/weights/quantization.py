@@ -1,11 +1,12 @@
 """Reads a config's `quantization_config`."""
 
-import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-_MIN_GROUP = 32  # the group sizes that our kernel and ONNX Runtime both take
-_MAX_GROUP = 128
+from logitrt.build.weights.formats.int4 import stored_group
+from logitrt.build.weights.formats.schemes import SCHEME_READERS, Schemes
+from logitrt.plugins.gemm.formats import INPUTS_MULTIPLE
+
 WHOLE_ROW = -1  # as a group size
 
 # The settings that change the format or the forward pass, with the values that we can read.
@@ -26,8 +27,8 @@ _SUPPORTED = {
 
 
 @dataclass(frozen=True)
-class Quantization:
-    """How a checkpoint stores its 4-bit matrices."""
+class FourBitQuantization:
+    """How an AWQ or GPTQ checkpoint stores its matrices."""
 
     method: str  # "awq" or "gptq"
     group_size: int  # how many inputs share a scale and a zero point, or WHOLE_ROW
@@ -36,18 +37,18 @@ class Quantization:
     is_by_gptqmodel: bool  # otherwise the writer is not known
 
     def stored_group(self, *widths: int) -> int:
-        """The engine's group size, for matrices with these numbers of inputs.
-
-        It divides the checkpoint's own: a larger group is cut up, and its scale is repeated.
-        """
+        """The engine's group size, for matrices with these numbers of inputs."""
         sizes = widths if self.group_size == WHOLE_ROW else (self.group_size, *widths)
-        group = math.gcd(_MAX_GROUP, *sizes)
-        if group < _MIN_GROUP:
+        group = stored_group(*sizes)
+        if group < INPUTS_MULTIPLE:
             raise ValueError(
                 f"4-bit weights need group_size ({self.group_size}) and the widths {list(widths)} "
-                f"to be multiples of {_MIN_GROUP}"
+                f"to be multiples of {INPUTS_MULTIPLE}"
             )
         return group
+
+
+Quantization: TypeAlias = FourBitQuantization | Schemes
 
 
 def read_quantization(config: Any) -> Quantization | None:
@@ -55,8 +56,13 @@ def read_quantization(config: Any) -> Quantization | None:
     if config is None:
         return None
     method = str(config.get("quant_method") if isinstance(config, dict) else config).lower()
-    if not isinstance(config, dict) or method not in _SUPPORTED:
-        raise ValueError(f"the config's quantization_config is {method!r}; only 4-bit 'awq' and 'gptq' are supported")
+    methods = [*_SUPPORTED, *SCHEME_READERS]
+    if not isinstance(config, dict) or method not in methods:
+        raise ValueError(f"the config's quantization_config is {method!r:.80}; these are supported: {', '.join(methods)}")
+    return SCHEME_READERS[method](config) if method in SCHEME_READERS else _read_four_bit(method, config)
+
+
+def _read_four_bit(method: str, config: dict[str, Any]) -> FourBitQuantization:
     settings = {
         name: value.lower() if isinstance(value, str) else value for name, value in config.items() if value is not None
     }
@@ -66,7 +72,7 @@ def read_quantization(config: Any) -> Quantization | None:
     if not isinstance(group_size, int) or (group_size < 1 and group_size != WHOLE_ROW):
         raise ValueError(f"{method} with group_size={group_size!r} is not valid")
     checkpoint_format = settings.get("checkpoint_format", settings.get("format", "gptq"))
-    return Quantization(
+    return FourBitQuantization(
         method=method,
         group_size=group_size,
         reordered=method == "gptq" and bool(settings.get("desc_act")) and group_size != WHOLE_ROW,

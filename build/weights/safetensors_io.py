@@ -19,7 +19,17 @@ from logitrt.utils.arrays import STORED_DTYPES, Array, round_up
 Layout: TypeAlias = Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]  # each tensor's dtype and shape
 Stamp: TypeAlias = tuple[int, int]  # a file's size and time of modification
 
-_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8", "I32": "int32"}
+_DTYPE_NAMES = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "uint8",  # a power of two, read as its exponent's bits; the next entry is the one that is written
+    "U8": "uint8",
+    "I8": "int8",
+    "I32": "int32",
+    "I64": "int64",
+}
 _LENGTH_BYTES = 8  # a file is the length of its header, then that JSON header, then the data
 _DATA_ALIGNMENT = 64
 _MAX_RANK = 64

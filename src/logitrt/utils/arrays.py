@@ -17,8 +17,14 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
-# What a weight may be stored as: 4-bit matrices add the two integer types.
-STORED_DTYPES: dict[str, np.dtype[Any]] = DTYPES | {"uint8": np.dtype(np.uint8), "int32": np.dtype(np.int32)}
+# What a tensor may be stored as. Quantised matrices add the others.
+STORED_DTYPES: dict[str, np.dtype[Any]] = DTYPES | {
+    "float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
+    "uint8": np.dtype(np.uint8),
+    "int8": np.dtype(np.int8),
+    "int32": np.dtype(np.int32),
+    "int64": np.dtype(np.int64),
+}
 _INT32 = STORED_DTYPES["int32"]
 
 

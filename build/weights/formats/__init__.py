@@ -1,0 +1,1 @@
+"""Reads a checkpoint's quantised matrices into the layouts of `plugins/gemm/formats.py`."""
