@@ -58,7 +58,9 @@ def read_quantization(config: Any) -> Quantization | None:
     method = str(config.get("quant_method") if isinstance(config, dict) else config).lower()
     methods = [*_SUPPORTED, *SCHEME_READERS]
     if not isinstance(config, dict) or method not in methods:
-        raise ValueError(f"the config's quantization_config is {method!r:.80}; these are supported: {', '.join(methods)}")
+        raise ValueError(
+            f"the config's quantization_config is {method!r:.80}; these are supported: {', '.join(methods)}"
+        )
     return SCHEME_READERS[method](config) if method in SCHEME_READERS else _read_four_bit(method, config)
 
 

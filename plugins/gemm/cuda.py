@@ -1,8 +1,9 @@
-"""Launches the custom GEMMs: gemm.cu, and gemm_four_bit.cu for 4-bit weights in half precision.
+"""Launches the custom GEMMs: gemm.cu, and gemm_packed.cu for packed weights in half precision.
 
 On a CPU the same work is in the stages' ONNX graphs.
 """
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,26 +14,42 @@ from logitrt.plugins.cuda.device import Device
 from logitrt.plugins.cuda.source import SCALAR_CODES, Defines, KernelSource
 from logitrt.plugins.gemm import kernel_specs as specs
 from logitrt.plugins.gemm.experts import Routing
+from logitrt.plugins.gemm.formats import FLOAT, LinearFormat
 from logitrt.plugins.gemm.kernel_specs import Tile
 from logitrt.utils.arrays import DTYPES, ceil_div
 
 _REORDER_THREADS = 256
+# The tensors of a `LinearFormat` that a `Matrix` has under another name.
+_MATRIX_FIELDS = {
+    "weight": "weights",
+    "nibbles": "weights",
+    "bytes": "weights",
+    "block_scales": "scales",
+    "exponents": "scales",
+}
 
 
 class Matrix(NamedTuple):
     """A linear layer's weights. With experts, each array has all of theirs, one expert after another."""
 
-    weights: DeviceArray  # [outputs, inputs], or 4-bit values packed two to a byte
-    scales: DeviceArray | None = None  # of 4-bit weights
-    zeros: DeviceArray | None = None  # of 4-bit weights
+    weights: DeviceArray  # [outputs, inputs], in floats or packed
+    scales: DeviceArray | None = None  # of packed weights
+    zeros: DeviceArray | None = None  # of int4 weights
     order: DeviceArray | None = None  # if the columns are reordered: column i takes input order[i]
     bias: DeviceArray | None = None
 
+    @classmethod
+    def of(cls, tensors: Mapping[str, DeviceArray]) -> "Matrix":
+        """`tensors` are a `LinearFormat`'s, and perhaps a "bias"."""
+        return cls(**{_MATRIX_FIELDS.get(kind, kind): tensor for kind, tensor in tensors.items()})
 
-def gemm_variant(dtype: str, inputs: int, group_size: int) -> tuple[KernelSource, Defines]:
-    defines = {"SCALAR": SCALAR_CODES[dtype], "GROUP_SIZE": group_size}
-    if group_size and dtype != "float32":
-        return specs.GEMM_FOUR_BIT_CU, defines | {"INPUTS": inputs}
+
+def gemm_variant(dtype: str, inputs: int, held_as: LinearFormat = FLOAT) -> tuple[KernelSource, Defines]:
+    if not held_as.is_possible(inputs):
+        raise ValueError(f"a matrix with {inputs} inputs cannot be held in {held_as}")
+    defines = {"SCALAR": SCALAR_CODES[dtype], "FORMAT": specs.FORMAT_CODES[held_as.kind], "GROUP_SIZE": held_as.group}
+    if held_as.is_packed and dtype != "float32":
+        return specs.GEMM_PACKED_CU, defines | {"INPUTS": inputs}
     row_bytes = inputs * DTYPES[dtype].itemsize
     return specs.GEMM_CU, defines | {"WHOLE_UNITS": int(row_bytes % 16 == 0)}
 
@@ -47,15 +64,15 @@ class GemmKernel:
         *,
         outputs: int,
         inputs: int,
-        group_size: int = 0,
+        held_as: LinearFormat = FLOAT,
         reorder_scratch: DeviceArray | None = None,
     ) -> None:
-        """`group_size` is 0 unless the matrices are 4-bit. Reordered ones need `reorder_scratch`, for a copy of x."""
+        """Reordered matrices need `reorder_scratch`, for a copy of x."""
         self._outputs = outputs
         self._inputs = inputs
         self._reorder_scratch = reorder_scratch
         self._multiprocessors = device.multiprocessors
-        source, defines = gemm_variant(dtype, inputs, group_size)
+        source, defines = gemm_variant(dtype, inputs, held_as)
         self.tiles = specs.TILES[source]
         self._kernels = {
             tile: device.load_kernel(specs.GEMMS[source, tile], defines, tile.shared_bytes) for tile in self.tiles
@@ -85,12 +102,13 @@ class GemmKernel:
         """`out` may be float32 whatever the dtype.
 
         With `routing`, each of the `num_rows` is a pair of a token and an expert, and pair p reads x[p // fan_out].
+        The routing may have been cut for a tile of another format.
         """
         if routing is None:
             tile = self.tile_for(num_rows)
             tiles_down = ceil_div(num_rows, tile.rows)
         else:
-            tile = routing.tile
+            tile = next(tile for tile in reversed(self.tiles) if tile.rows >= routing.tile.rows)
             tiles_down = routing.max_runs
 
         if matrix.order is not None:

@@ -1,10 +1,10 @@
 // The custom GEMM for weights of type Scalar. Each sum adds its inputs in order, in fp32, with no split-K.
 //
 // In half precision that is a chain of mma over 16 inputs at a time, as in cuBLASLt's kernels without split-K.
-// Tensor cores would round fp32 to TF32, so fp32 uses plain FMA. An fp32 model's 4-bit weights are handled here too.
+// Tensor cores would round fp32 to TF32, so fp32 uses plain FMA. An fp32 model's packed weights are handled here too.
 //
 // Defined by the launcher: WHOLE_UNITS (whether a row of inputs is a multiple of 16 bytes).
-#include <gemm/tiles.cuh>
+#include <gemm/formats.cuh>
 
 #if SCALAR == FLOAT32
 // Adds one stage to a warp's sums. `weights` and `x` are the warp's first rows in that stage.
@@ -69,15 +69,8 @@ __device__ inline void load_scalars(const Tile& tile, char* to, int step, const 
 
 template <typename Tile>
 __device__ inline void load_weights(const Tile& tile, char* to, int step, const Gemm& gemm) {
-#if GROUP_SIZE
-  // Weights and zero points are both packed two to a byte, with the earlier one in the low bits.
-  auto nibble = [](const void* row, u32 index) { return ((const unsigned char*)row)[index / 2] >> index % 2 * 4 & 15; };
-  u32 groups = gemm.inputs / GROUP_SIZE;
-  tile.fill(to, step, gemm.inputs, [&](i64 row, u32 input) {
-    int level = nibble((const char*)gemm.weights + row * (gemm.inputs / 2), input);
-    int zero = nibble(gemm.zeros + row * ((groups + 1) / 2), input / GROUP_SIZE);
-    return (level - zero) * gemm.scales[row * groups + input / GROUP_SIZE];
-  });
+#if FORMAT != UNPACKED
+  tile.fill(to, step, gemm.inputs, [&](i64 row, u32 input) { return weight_at(gemm, row, input); });
 #else
   load_scalars(tile, to, step, (const Scalar*)gemm.weights, gemm.inputs);
 #endif

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from logitrt.plugins.batch import STEP_STRUCTS
-from logitrt.plugins.cuda.kernel import SCALAR, STEP_PARAMETER, Input, KernelSpec, Output, Parameter
+from logitrt.plugins.cuda.kernel import SCALAR, Input, KernelSpec, Output, Parameter
 from logitrt.plugins.cuda.source import KernelSource
 from logitrt.utils.structs import int32_struct
 
-SORT_THREADS = 512
+FORMAT_CODES = {"float": 0, "int4": 1, "fp8": 2, "mxfp4": 3}  # by a `LinearFormat`'s kind
+_FORMAT_CONSTANTS = {"UNPACKED" if kind == "float" else kind.upper(): code for kind, code in FORMAT_CODES.items()}
 
 # The rows that one block multiplies by one expert's matrix: `count` of the sorted pairs, from `first` on.
 EXPERT_RUN = int32_struct("expert", "first", "count")
@@ -25,7 +25,7 @@ class Tile(NamedTuple):
 _GEMM_PARAMETERS: dict[str, Parameter] = {
     "x": Input(SCALAR),
     "weights": Input(SCALAR, "uint8"),
-    "scales": Input(SCALAR, optional=True),
+    "scales": Input(SCALAR, "float32", "uint8", optional=True),
     "zeros": Input("uint8", optional=True),
     "bias": Input(SCALAR, optional=True),
     "num_rows": int,
@@ -38,8 +38,8 @@ _GEMM_PARAMETERS: dict[str, Parameter] = {
     "fp32_out": bool,
 }
 
-GEMM_CU = KernelSource("gemm/gemm.cu", structs={"ExpertRun": EXPERT_RUN})
-GEMM_FOUR_BIT_CU = KernelSource("gemm/gemm_four_bit.cu", structs={"ExpertRun": EXPERT_RUN})
+GEMM_CU = KernelSource("gemm/gemm.cu", structs={"ExpertRun": EXPERT_RUN}, constants=_FORMAT_CONSTANTS)
+GEMM_PACKED_CU = KernelSource("gemm/gemm_packed.cu", structs={"ExpertRun": EXPERT_RUN}, constants=_FORMAT_CONSTANTS)
 
 # Each file has a kernel for each of its tiles, listed here from the largest down.
 # None may need over 99 KiB of shared memory, which is all that a block can have on sm_86, sm_89 and sm_120.
@@ -49,7 +49,7 @@ TILES = {
         Tile(outputs=64, rows=64, threads=128, shared_bytes=48 * 1024),
         Tile(outputs=32, rows=16, threads=128, shared_bytes=48 * 1024),
     ),
-    GEMM_FOUR_BIT_CU: (
+    GEMM_PACKED_CU: (
         Tile(outputs=128, rows=128, threads=256, shared_bytes=96 * 1024),
         Tile(outputs=32, rows=32, threads=256, shared_bytes=36 * 1024),
         Tile(outputs=16, rows=16, threads=256, shared_bytes=10 * 1024),
@@ -72,38 +72,6 @@ REORDER = KernelSpec(
         "orders": Input("int32"),
         "expert_ids": Input("int32", optional=True),
         "fan_out": int,
-        "out": Output(SCALAR),
-    },
-)
-
-EXPERTS_CU = KernelSource(
-    "gemm/experts.cu", structs=STEP_STRUCTS | {"ExpertRun": EXPERT_RUN}, constants={"SORT_THREADS": SORT_THREADS}
-)
-CHOOSE_EXPERTS = KernelSpec(
-    EXPERTS_CU,
-    "choose_experts",
-    {"router_logits": Input("float32"), "expert_ids": Output("int32"), "routing_weights": Output("float32")},
-)
-SORT_BY_EXPERT = KernelSpec(
-    EXPERTS_CU,
-    "sort_by_expert",
-    {
-        "step": STEP_PARAMETER,
-        "expert_ids": Input("int32"),
-        "max_run_size": int,
-        "max_runs": int,
-        "sorted_pairs": Output("int32"),
-        "runs": Output(EXPERT_RUN),
-    },
-)
-COMBINE_EXPERTS = KernelSpec(
-    EXPERTS_CU,
-    "combine_experts",
-    {
-        "step": STEP_PARAMETER,
-        "pair_outputs": Input(SCALAR),
-        "routing_weights": Input("float32"),
-        "width": int,
         "out": Output(SCALAR),
     },
 )

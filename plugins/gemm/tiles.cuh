@@ -1,10 +1,8 @@
-// What gemm.cu and gemm_four_bit.cu share. Each computes out = x W^T + bias, where W may be one of several experts'.
+// What gemm.cu and gemm_packed.cu share. Each computes out = x W^T + bias, where W may be one of several experts'.
 //
 // A block computes one tile of `out`: some outputs of some rows. Each file has a kernel for each size of tile. All of
 // them add a row's terms in the same order, so its bits depend neither on the tile nor on the other rows.
 // `TILES` in kernel_specs.py lists each kernel's tile, threads and shared memory.
-//
-// Defined by the launcher: GROUP_SIZE (how many 4-bit weights share a scale; 0 for weights of type Scalar).
 #pragma once
 
 #include <common.cuh>
@@ -14,10 +12,10 @@ constexpr int BAND = 8;
 
 struct Gemm {
   const Scalar* x;
-  const void* weights;  // [outputs, inputs] for each expert; for 4-bit ones, see build/weights/four_bit.py
-  const Scalar* scales;
+  const void* weights;  // [outputs, inputs] for each expert; for packed ones, see formats.py
+  const void* scales;
   const unsigned char* zeros;
-  const Scalar* bias;
+  const Scalar* bias;  // [outputs] for each expert
   int num_rows, inputs, outputs;
   // Without `runs`, the GEMM takes the first `num_rows` rows of x. With them, its rows are pairs of a token and an
   // expert (see experts.cu): pair p reads row p / fan_out of x, and writes row p of out.
@@ -29,7 +27,7 @@ struct Gemm {
 };
 
 #define GEMM_PARAMETERS                                                                                              \
-  const Scalar *x, const void *weights, const Scalar *scales, const unsigned char *zeros, const Scalar *bias,        \
+  const Scalar *x, const void *weights, const void *scales, const unsigned char *zeros, const Scalar *bias,          \
       i64 num_rows, i64 inputs, i64 outputs, const ExpertRun *runs, const int *sorted_pairs, i64 fan_out, void *out, \
       i64 fp32_out
 #define GEMM_ARGUMENTS                                                                              \
@@ -93,7 +91,7 @@ struct OutTile {
     float bias[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (gemm.bias && has_output(output + i)) bias[i] = to_float(gemm.bias[first_output + output + i]);
+      if (gemm.bias && has_output(output + i)) bias[i] = to_float(gemm.bias[weight_row(output + i)]);
     }
     for (int row = threadIdx.x / ACROSS; has_row(row); row += THREADS / ACROSS) {
       float4 total = *(const float4*)(staged + row * STRIDE + output);

@@ -23,6 +23,7 @@ from logitrt.plugins.gemm.cublas import Cublas, GemmShape
 from logitrt.plugins.gemm.cuda import gemm_variant
 from logitrt.plugins.gemm.experts import router_defines
 from logitrt.plugins.gemm.experts_specs import EXPERTS_CU
+from logitrt.plugins.gemm.formats import LinearFormat
 from logitrt.plugins.gemm.kernel_specs import REORDER_CU
 from logitrt.plugins.logprobs.kernel_specs import GATHER_CU, LOGPROBS_CU
 from logitrt.plugins.lora.cuda import lora_defines
@@ -49,7 +50,7 @@ def variants():
     yield SLOT_TABLE_CU, {}
     yield LOGPROBS_CU, {}  # logits are fp32 in every dtype
     yield SAMPLING_CU, {}
-    yield gemm_variant("bfloat16", inputs=77, group_size=0)
+    yield gemm_variant("bfloat16", inputs=77)
     # Every feature at once. The usual shapes are compiled in test_spills.py.
     shape = AttentionShape(4, 2, 12, frequencies=(1.0,) * 3, window=512, cap=50.0, slopes=(1.0,) * 4, qk_norm="whole")
     for dtype, code in SCALAR_CODES.items():
@@ -65,8 +66,10 @@ def variants():
         yield NORM_CU, norm_defines(dtype, [588], layer_norm=True)  # CLIP's patches
         yield ACTIVATION_CU, activation_defines(dtype, [3420], "silu", gated=True)  # Qwen2.5-VL's tower
         yield EXPERTS_CU, router_defines(dtype, *ROUTERS[dtype])
-        yield gemm_variant(dtype, inputs=4096, group_size=0)
-        yield gemm_variant(dtype, inputs=4096, group_size=128)
+        yield gemm_variant(dtype, inputs=4096)
+        for held_as in (LinearFormat("int4", 128), LinearFormat("fp8", 128), LinearFormat("mxfp4", 32)):
+            if dtype == "float32" or held_as.kind == "int4":  # test_gemm.py compiles the others
+                yield gemm_variant(dtype, inputs=4096, held_as=held_as)
         yield LORA_CU, lora_defines(dtype, [LinearShape(3072, 2048)])
 
 

@@ -30,6 +30,9 @@ def with_formats(spec: ModelSpec, format_of: Callable[[str], LinearFormat]) -> M
 
 def without_formats(spec: ModelSpec) -> ModelSpec:
     """The spec of the dequantised model."""
-    layer_specs = tuple(replace(layer, formats=()) for layer in spec.layer_specs)
-    plain = replace(spec, four_bit_group=0, four_bit_reordered=False, layer_specs=())
-    return plain if plain.layers == list(layer_specs) else replace(plain, layer_specs=layer_specs)
+    spec = replace(spec, four_bit_group=0, four_bit_reordered=False)
+    if not any(layer.formats for layer in spec.layer_specs):
+        return spec
+    in_floats = spec.with_layers(lambda _, layer: replace(layer, formats=()))
+    plain = replace(spec, layer_specs=())
+    return plain if plain.layers == in_floats.layers else in_floats
