@@ -12,7 +12,12 @@ from logitrt.plugins.attention.tiles import (
     PARTIAL_TOKENS,
     WARPS_PER_MULTIPROCESSOR,
     WIDE_MIN_TOKENS,
+    head_slices,
     narrow_tiles_per_token,
+    num_slices,
+    partial_floats,
+    scratch_tokens,
+    slice_dim,
     split_keys,
     wide_rows,
 )
@@ -22,13 +27,26 @@ from logitrt.plugins.cuda.kernel import Launch
 from logitrt.plugins.cuda.source import SCALAR_CODES, Defines
 from logitrt.utils.arrays import DTYPES, ceil_div, round_up
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
+MAX_LATENT_ROPE_DIM = 64
+_MAX_SHARED_BYTES = 99 * 1024  # what sm_86, sm_89 and sm_120 give a block; sm_80 and sm_90 give more
 _EDIT_THREADS = 256
 
 
 def _padded_dim(shape: AttentionShape) -> int:
-    """Tensor cores multiply 16 dimensions at a time."""
-    return round_up(shape.head_dim, 16)
+    """The width of a stored query or key. In a latent, RoPE's dimensions and the value's are padded apart."""
+    return round_up(shape.head_dim - shape.value_dim, 16) + head_slices(shape) * slice_dim(shape)
+
+
+def _shared_bytes(shape: AttentionShape, dtype: str, rows: int) -> int:
+    query_bytes = round_up(_padded_dim(shape) * DTYPES[dtype].itemsize, specs.PANEL_ROW_BYTES)
+    return 2 * specs.PART_BYTES + rows * query_bytes
+
+
+def _block_rows(shape: AttentionShape, dtype: str) -> int:
+    """How many of a wide tile's rows a block takes. That is all of them, except for large heads in float32."""
+    choices = (wide_rows(shape), wide_rows(shape) // 32 * 16, NARROW_ROWS)
+    return next(rows for rows in choices if _shared_bytes(shape, dtype, rows) <= _MAX_SHARED_BYTES)
 
 
 def kv_slot_shape(shape: AttentionShape) -> tuple[int, int, int]:
@@ -37,11 +55,13 @@ def kv_slot_shape(shape: AttentionShape) -> tuple[int, int, int]:
 
 
 def check_head_dim(shape: AttentionShape) -> None:
-    if shape.head_dim > MAX_HEAD_DIM:
-        raise ValueError(f"head_dim is {shape.head_dim}, but GPU attention handles at most {MAX_HEAD_DIM}")
-    for name in ("value_norm", "sinks", "query_growth", "reads_only", "latent_dim"):
-        if getattr(shape, name):
-            raise ValueError(f"GPU attention does not support {name}")
+    sizes = [("head_dim", shape.head_dim, MAX_HEAD_DIM)]
+    if shape.latent_dim:
+        rope_dim = shape.head_dim - shape.latent_dim
+        sizes = [("kv_lora_rank", shape.latent_dim, MAX_HEAD_DIM), ("qk_rope_head_dim", rope_dim, MAX_LATENT_ROPE_DIM)]
+    for name, size, limit in sizes:
+        if size > limit:
+            raise ValueError(f"{name} is {size}, but GPU attention handles at most {limit}")
 
 
 def attention_defines(shape: AttentionShape, dtype: str, *, bidirectional: bool = False) -> Defines:
@@ -52,16 +72,24 @@ def attention_defines(shape: AttentionShape, dtype: str, *, bidirectional: bool 
         "KV_HEADS": shape.kv_heads,
         "HEAD_DIM": shape.head_dim,
         "PADDED_DIM": _padded_dim(shape),
+        "LATENT_DIM": shape.latent_dim,
+        "HEAD_SLICES": head_slices(shape),
+        "SLICE_DIM": slice_dim(shape),
         "ROTARY_PAIRS": len(shape.frequencies),
         "ROPE_AXES": int(bool(shape.rope_axes)),
         "BIDIRECTIONAL": int(bidirectional),
         "PACK": math.gcd(16 // DTYPES[dtype].itemsize, shape.head_dim, len(shape.frequencies)),
         "SPLIT_KEYS": split_keys(shape),
         "WIDE_ROWS": wide_rows(shape),
+        "BLOCK_ROWS": _block_rows(shape, dtype),
         "WINDOW": shape.window,
         "CAPPED": int(bool(shape.cap)),
         "ALIBI": int(bool(shape.slopes)),
         "QK_NORM": specs.QK_NORM_CODES[shape.qk_norm],
+        "VALUE_NORM": int(shape.value_norm and not shape.reads_only),
+        "SINKS": int(shape.sinks),
+        "GROWTH_PERIOD": shape.query_growth_period if shape.query_growth else 0,
+        "READS_ONLY": int(shape.reads_only),
     }
 
 
@@ -73,7 +101,7 @@ def prepare_slot_table_edits(device: Device, step: DeviceArray, slot_table: Devi
 
 @dataclass(frozen=True)
 class AttentionScratch:
-    """What the kernels of one layer pass to each other. Layers that have the same heads can share it."""
+    """What the kernels of one layer pass to each other. Layers of one geometry can share it."""
 
     queries: DeviceArray  # after the Q/K norm and RoPE
     carries: DeviceArray
@@ -85,13 +113,13 @@ class AttentionScratch:
         cls, device: Device, shape: AttentionShape, dtype: str, max_tokens: int, *, shares_prefixes: bool = True
     ) -> "AttentionScratch":
         """Only sequences that share a prefix leave carries."""
-        carried_tokens = max_tokens if shares_prefixes else 1
-        partial_floats = _padded_dim(shape) + specs.PARTIAL_EXTRA_FLOATS
+        carried_tokens = scratch_tokens(shape, max_tokens) if shares_prefixes else 1
+        totals = (shape.heads, partial_floats(shape))
         return cls(
             queries=device.allocate((max_tokens, shape.heads, _padded_dim(shape)), DTYPES[dtype]),
-            carries=device.allocate((carried_tokens, shape.heads, partial_floats), np.float32),
-            partials=device.allocate((PARTIAL_TOKENS, shape.heads, partial_floats), np.float32),
-            arrivals=device.allocate((narrow_tiles_per_token(shape), shape.kv_heads), np.uint32),
+            carries=device.allocate((carried_tokens, *totals), np.float32),
+            partials=device.allocate((scratch_tokens(shape, PARTIAL_TOKENS), *totals), np.float32),
+            arrivals=device.allocate((narrow_tiles_per_token(shape), num_slices(shape)), np.uint32),
         )
 
 
@@ -113,9 +141,8 @@ class AttentionKernels:
         self._multiprocessors = device.multiprocessors
 
         defines = attention_defines(shape, dtype, bidirectional=bidirectional)
-        query_bytes = round_up(_padded_dim(shape) * DTYPES[dtype].itemsize, specs.PANEL_ROW_BYTES)
-        wide_shared_bytes = 2 * specs.PART_BYTES + wide_rows(shape) * query_bytes
-        narrow_shared_bytes = 2 * specs.PART_BYTES + NARROW_ROWS * query_bytes
+        wide_shared_bytes = _shared_bytes(shape, dtype, _block_rows(shape, dtype))
+        narrow_shared_bytes = _shared_bytes(shape, dtype, NARROW_ROWS)
         self._write_kv = device.load_kernel(specs.WRITE_KV, defines)
         self._attend_wide = device.load_kernel(specs.ATTEND_WIDE, defines, wide_shared_bytes)
         self._attend_narrow = device.load_kernel(specs.ATTEND_NARROW, defines, narrow_shared_bytes)
@@ -127,15 +154,15 @@ class AttentionKernels:
         self._slopes = to_device(device, np.array([*shape.slopes, 0], np.float32))
 
     def _wide_grid(self, num_tokens: int) -> int:
-        """A block for each tile and K/V head of a full step, and some spare ones in case tiles are not full."""
+        """A block for each tile and slice of a full step, and some spare ones in case tiles are not full."""
         full_tiles = ceil_div(num_tokens * self._shape.group, wide_rows(self._shape))
-        return full_tiles * self._shape.kv_heads + 2 * self._multiprocessors
+        return full_tiles * num_slices(self._shape) + 2 * self._multiprocessors
 
     def _narrow_grid(self, num_tokens: int) -> int:
         """The same for a step of decodes. It is capped, so that the idle blocks of a prefill step cost little."""
         tiles = num_tokens * narrow_tiles_per_token(self._shape)
         spare = WARPS_PER_MULTIPROCESSOR * self._multiprocessors
-        return min(tiles * self._shape.kv_heads + spare, 32 * self._multiprocessors)
+        return min(tiles * num_slices(self._shape) + spare, 32 * self._multiprocessors)
 
     def __call__(
         self,
@@ -153,6 +180,8 @@ class AttentionKernels:
     ) -> None:
         """Enqueues one layer. `num_tokens` is the step's padded size: the kernels read the true one from `step`."""
         shape = self._shape
+        assert (sinks is not None) == shape.sinks
+        assert (latent is not None) == bool(shape.latent_dim)
         scratch = self._scratch
         if num_tokens == 1:
             self._attend_one_token(
@@ -172,6 +201,9 @@ class AttentionKernels:
                 partials=scratch.partials,
                 arrivals=scratch.arrivals,
                 out=out,
+                sinks=sinks,
+                latent=latent,
+                query_growth=float(shape.query_growth),
             )
             return
 
@@ -188,6 +220,8 @@ class AttentionKernels:
             rope_scale=float(shape.rope_scale),
             queries=scratch.queries,
             kv_cache=kv_cache,
+            latent=latent,
+            query_growth=float(shape.query_growth),
         )
         if num_tokens >= WIDE_MIN_TOKENS:
             self._attend_wide(
@@ -202,6 +236,7 @@ class AttentionKernels:
                 queries=scratch.queries,
                 carries=scratch.carries,
                 out=out,
+                sinks=sinks,
             )
         self._attend_narrow(
             grid=self._narrow_grid(num_tokens),
@@ -216,6 +251,7 @@ class AttentionKernels:
             carries=scratch.carries,
             partials=scratch.partials,
             out=out,
+            sinks=sinks,
         )
         self._merge_splits(
             grid=WARPS_PER_MULTIPROCESSOR * self._multiprocessors,
@@ -223,4 +259,5 @@ class AttentionKernels:
             step=step,
             partials=scratch.partials,
             out=out,
+            sinks=sinks,
         )

@@ -8,14 +8,22 @@
 #include <attention/layout.cuh>
 
 constexpr int PART_PIECES = PART_BYTES / SPLIT_KEYS / PIECE_BYTES;
-constexpr int PARTS = (PIECES + PART_PIECES - 1) / PART_PIECES;  // for a split's keys; its values take as many
+constexpr int VALUE_PARTS = (SLICE_PIECES + PART_PIECES - 1) / PART_PIECES;
+// With full parts of keys, the compiler spills registers in attend_narrow for heads of several slices.
+constexpr int MAX_KEY_PIECES = HEAD_SLICES > 1 ? PART_PIECES * 3 / 4 : PART_PIECES;
+// The main loop needs an even number of parts. If the keys have to take an extra one, all theirs are made narrower.
+constexpr int MIN_KEY_PARTS = (PIECES + MAX_KEY_PIECES - 1) / MAX_KEY_PIECES;
+constexpr int KEY_PARTS = MIN_KEY_PARTS + (MIN_KEY_PARTS + VALUE_PARTS) % 2;
+constexpr int KEY_PART_PIECES =
+    KEY_PARTS == MIN_KEY_PARTS ? MAX_KEY_PIECES : (PIECES + 2 * KEY_PARTS - 1) / (2 * KEY_PARTS) * 2;
+constexpr int PARTS = KEY_PARTS + VALUE_PARTS;
 using Part = SharedMatrix<SPLIT_KEYS>;
 
 template <int TILES>
 using Scores = Fragments<TILES, SPLIT_KEYS>;
 
 // Values are multiplied a strip of columns at a time, which limits the registers that the sums need.
-constexpr int STRIP_PIECES = SCALAR != FLOAT32 && PIECES % 4 == 0 && PADDED_DIM <= 128 ? 4 : 2;
+constexpr int STRIP_PIECES = SCALAR != FLOAT32 && SLICE_PIECES % 4 == 0 && SLICE_DIM <= 128 ? 4 : 2;
 constexpr int STRIP_COLUMNS = STRIP_PIECES * PIECE_COLUMNS;
 
 template <int TILES>
@@ -27,9 +35,9 @@ using Strip = Fragments<TILES, STRIP_COLUMNS>;
 template <int TILES, int ROWS>
 __device__ __forceinline__ void multiply_keys(Scores<TILES>& scores, SharedMatrix<ROWS> queries, int first_row,
                                               Part keys, int part, int num_keys) {
-  int first_piece = part * PART_PIECES;
+  int first_piece = part * KEY_PART_PIECES;
 #pragma unroll 1
-  for (int piece = 0; piece < min(PART_PIECES, PIECES - first_piece); ++piece) {
+  for (int piece = 0; piece < min(KEY_PART_PIECES, PIECES - first_piece); ++piece) {
     float4 q[2 * TILES];
 #pragma unroll
     for (int row = 0; row < 2 * TILES; ++row)
@@ -103,9 +111,9 @@ __device__ __forceinline__ void multiply_keys(Scores<TILES>& scores, SharedMatri
   u32 lane = threadIdx.x % 32;
   u32 own_query = offset_in_panel(first_row + lane % 16, lane / 16);
   u32 own_key = offset_in_panel(lane % 8 + lane / 16 * 8, lane / 8 % 2);
-  int first_piece = part * PART_PIECES;
+  int first_piece = part * KEY_PART_PIECES;
 #pragma unroll
-  for (int piece = 0; piece < PART_PIECES; piece += 2) {
+  for (int piece = 0; piece < KEY_PART_PIECES; piece += 2) {
     if (first_piece + piece >= PIECES) break;
     u32 q[TILES][4];
 #pragma unroll

@@ -1,6 +1,15 @@
 """The signatures of the kernels in attention.cu and slot_table.cu, and the constants that they share with Python."""
 
-from logitrt.plugins.attention.tiles import MERGE, NARROW_ROWS, NARROW_TILE, NO_MERGE, SPAN, TO_CARRY, WIDE_TILE
+from logitrt.plugins.attention.tiles import (
+    MERGE,
+    NARROW_ROWS,
+    NARROW_TILE,
+    NO_MERGE,
+    PARTIAL_EXTRA_FLOATS,
+    SPAN,
+    TO_CARRY,
+    WIDE_TILE,
+)
 from logitrt.plugins.batch import STEP_STRUCTS
 from logitrt.plugins.cuda.kernel import SCALAR, STEP_PARAMETER, Input, KernelSpec, Output
 from logitrt.plugins.cuda.source import KernelSource
@@ -9,7 +18,6 @@ THREADS = 128
 MAX_WRITE_THREADS = 512
 PART_BYTES = 16384  # shared memory has two buffers of this size for K and V
 PANEL_ROW_BYTES = 128  # in shared memory, a query row is padded to a multiple of this
-PARTIAL_EXTRA_FLOATS = 4  # after a partial's values come its peak, its sum, and padding to 16 bytes
 QK_NORM_CODES = {None: 0, "head": 1, "whole": 2}
 
 ATTENTION_CU = KernelSource(
@@ -44,6 +52,8 @@ WRITE_KV = KernelSpec(
         "rope_scale": float,
         "queries": Output(SCALAR),
         "kv_cache": Output(SCALAR),
+        "latent": Input(SCALAR, optional=True),
+        "query_growth": float,
     },
 )
 ATTEND_WIDE = KernelSpec(
@@ -59,6 +69,7 @@ ATTEND_WIDE = KernelSpec(
         "queries": Input(SCALAR),
         "carries": Output("float32", c_type="Partial"),
         "out": Output(SCALAR),
+        "sinks": Input("float32", optional=True),
     },
 )
 ATTEND_NARROW = KernelSpec(
@@ -75,12 +86,18 @@ ATTEND_NARROW = KernelSpec(
         "carries": Input("float32", c_type="Partial"),
         "partials": Output("float32", c_type="Partial"),
         "out": Output(SCALAR),
+        "sinks": Input("float32", optional=True),
     },
 )
 MERGE_SPLITS = KernelSpec(
     ATTENTION_CU,
     "merge_splits",
-    {"step": STEP_PARAMETER, "partials": Input("float32", c_type="Partial"), "out": Output(SCALAR)},
+    {
+        "step": STEP_PARAMETER,
+        "partials": Input("float32", c_type="Partial"),
+        "out": Output(SCALAR),
+        "sinks": Input("float32", optional=True),
+    },
 )
 ATTEND_ONE_TOKEN = KernelSpec(
     ATTENTION_CU,
@@ -100,6 +117,9 @@ ATTEND_ONE_TOKEN = KernelSpec(
         "partials": Output("float32", c_type="Partial"),
         "arrivals": Output("uint32"),
         "out": Output(SCALAR),
+        "sinks": Input("float32", optional=True),
+        "latent": Input(SCALAR, optional=True),
+        "query_growth": float,
     },
 )
 

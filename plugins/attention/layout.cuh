@@ -6,8 +6,21 @@
 constexpr int GROUP = HEADS / KV_HEADS;  // query heads for each K/V head
 
 // The K/V cache is [slots, 2, KV_HEADS, PADDED_DIM]: a slot holds a token's keys and then its values.
-constexpr int VALUES_AT = KV_HEADS * PADDED_DIM;
-constexpr i64 SLOT_SIZE = 2 * VALUES_AT;
+// A latent's slot is one key, whose last columns are the value.
+constexpr int VALUE_DIM = LATENT_DIM ? LATENT_DIM : HEAD_DIM;
+constexpr int VALUES_AT = LATENT_DIM ? PADDED_DIM - HEAD_SLICES * SLICE_DIM : KV_HEADS * PADDED_DIM;
+constexpr i64 SLOT_SIZE = LATENT_DIM ? PADDED_DIM : 2 * VALUES_AT;
+constexpr int SLICES = KV_HEADS * HEAD_SLICES;  // a slot's values are these, end to end
+
+// Where a stored query or key has dimension `d`. A latent has padding after RoPE's dimensions, which aligns its value.
+constexpr int LATENT_GAP = LATENT_DIM ? VALUES_AT - 2 * ROTARY_PAIRS : 0;
+__device__ inline int column_of(int d) { return d < 2 * ROTARY_PAIRS ? d : d + LATENT_GAP; }
+
+// The reverse. For padding it gives HEAD_DIM or more.
+__device__ inline int dimension_in(int column) {
+  if (!LATENT_GAP || column < 2 * ROTARY_PAIRS) return column;
+  return column < VALUES_AT ? HEAD_DIM : column - LATENT_GAP;
+}
 
 // The index in [tokens, HEADS] of a query row. Row r is head r % GROUP of token r / GROUP, for a given K/V head.
 __device__ inline int query_index(u32 row, int kv_head) { return row / GROUP * HEADS + kv_head * GROUP + row % GROUP; }
@@ -16,7 +29,8 @@ __device__ inline int query_index(u32 row, int kv_head) { return row / GROUP * H
 // A piece is 16 bytes of one row, which is what one asynchronous copy moves.
 constexpr int PIECE_BYTES = 16;
 constexpr int PIECE_COLUMNS = PIECE_BYTES / sizeof(Scalar);
-constexpr int PIECES = PADDED_DIM / PIECE_COLUMNS;
+constexpr int PIECES = PADDED_DIM / PIECE_COLUMNS;  // of a query or a key
+constexpr int SLICE_PIECES = SLICE_DIM / PIECE_COLUMNS;
 
 // A swizzle: each row stores its pieces in a different order, so reading one piece of eight rows has no bank conflicts.
 __device__ inline u32 offset_in_panel(u32 row, u32 piece) {
@@ -63,7 +77,7 @@ struct RowCopier {
       const char* row = strided(own_from, source, stride * sizeof(Scalar));
 #pragma unroll
       for (int piece = 0; piece < num_pieces; piece += 8) {
-        if (first_piece + piece + own_piece < PIECES)
+        if (piece + own_piece < num_pieces)
           copy_async(to.at(pass * PASS_ROWS, piece, own), row + (first_piece + piece) * PIECE_BYTES);
       }
     }

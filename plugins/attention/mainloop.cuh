@@ -1,4 +1,4 @@
-// Attention's main loop: a block walks through the keys and values, for one tile of query rows and one K/V head.
+// Attention's main loop: a block walks through the keys and values, for one tile of query rows and one slice.
 //
 // Shared memory holds two buffers for parts of K and V, and then the queries. The block computes on one buffer while
 // the other is being filled. A split has an even number of parts, so a walk always ends on the second buffer, after a
@@ -15,6 +15,7 @@ struct Layer {
   const int* slot_table;
   float scale, cap;
   const float* slopes;
+  const float* sinks;
 };
 
 // The K/V cache slot of the key at position `key` of a span's sequence. `Batch` in batch.py explains the slot table.
@@ -46,7 +47,7 @@ struct Walker {
   using Slots = RowCopier<WARPS, SPLIT_KEYS>;
 
   const Layer& layer;
-  int kv_head;
+  u32 slice;
   int first_row, num_rows;  // the tile's
   Totals<TILES> totals;
 
@@ -57,11 +58,12 @@ struct Walker {
   int last_key;      // lane i holds the last key that the warp's row i may see, or -1 if the row is not the span's
   int keys_ahead;    // and how far that key is past the row's own
 
-  __device__ __forceinline__ Walker(const Layer& layer, int kv_head, const Span& tile)
-      : layer(layer), kv_head(kv_head), first_row(tile.first_row), num_rows(tile.num_rows) {
+  __device__ __forceinline__ Walker(const Layer& layer, u32 slice, const Span& tile)
+      : layer(layer), slice(slice), first_row(tile.first_row), num_rows(tile.num_rows) {
     totals.clear();
   }
 
+  __device__ int kv_head() const { return slice / HEAD_SLICES; }
   __device__ static Part buffer(int index) { return {dynamic_shared() + index % 2 * PART_BYTES}; }
   __device__ static SharedMatrix<ROWS> queries() { return {dynamic_shared() + 2 * PART_BYTES}; }
   __device__ static int warp_row() { return WARPS == 1 ? 0 : threadIdx.x / 32 * 16 * TILES; }
@@ -89,7 +91,7 @@ struct Walker {
   // Starts to load the tile's queries. They arrive together with the first part of the next walk.
   __device__ __forceinline__ void fetch_queries(const Scalar* all_queries) const {
     RowCopier<WARPS, ROWS> copier;
-    copier.locate([&](int tile_row) { return query_index(step_row(tile_row), kv_head); });
+    copier.locate([&](int tile_row) { return query_index(step_row(tile_row), kv_head()); });
     copier.copy(queries(), all_queries, PADDED_DIM, 0, ROWS, 0, PIECES);
   }
 
@@ -128,23 +130,27 @@ struct Walker {
 
   __device__ __forceinline__ void finish(Scalar* out) {
     for_lane_rows(
-        [&](int lane_row, int row) { totals.finish(lane_row, out + (i64)query_index(row, kv_head) * HEAD_DIM); });
+        [&](int lane_row, int row) { totals.finish(lane_row, OutputRow::of(out, layer.sinks, row, slice)); });
   }
 
  private:
   // Looks up the slots of the split that starts at `split_key`. Keys past the span's end repeat its last key.
-  // That is harmless: they are masked, and no value in the K/V cache is a NaN.
+  // Those before a sliding window may be another sequence's. Both are harmless: they are masked, and no value in the
+  // K/V cache is infinite or a NaN.
   __device__ __forceinline__ void locate(Slots& found, int split_key) const {
     found.locate([&](int key) { return slot_of(span, layer.slot_table, min(split_key + key, span.key_end - 1)); });
   }
 
   // Starts to load part `index` of a split. The parts of its keys come first, and then those of its values.
   __device__ __forceinline__ void fetch(int index, const Slots& from_slots, int split_key) const {
-    const Scalar* from = layer.kv_cache + kv_head * PADDED_DIM + index / PARTS * VALUES_AT;
-    int first_piece = index % PARTS * PART_PIECES;
-    from_slots.copy(buffer(index), from, SLOT_SIZE, 0, SHORT_KEYS, first_piece, PART_PIECES);
+    bool is_key = index < KEY_PARTS;
+    const Scalar* from = layer.kv_cache + kv_head() * PADDED_DIM + (is_key ? 0 : VALUES_AT);
+    if (!is_key) from += slice % HEAD_SLICES * SLICE_DIM;
+    int first_piece = is_key ? index * KEY_PART_PIECES : (index - KEY_PARTS) * PART_PIECES;
+    int num_pieces = is_key ? min(KEY_PART_PIECES, PIECES - first_piece) : min(PART_PIECES, SLICE_PIECES - first_piece);
+    from_slots.copy(buffer(index), from, SLOT_SIZE, 0, SHORT_KEYS, first_piece, num_pieces);
     if (!SHORT_KEYS || span.key_end - split_key > SHORT_KEYS)
-      from_slots.copy(buffer(index), from, SLOT_SIZE, SHORT_KEYS, SPLIT_KEYS, first_piece, PART_PIECES);
+      from_slots.copy(buffer(index), from, SLOT_SIZE, SHORT_KEYS, SPLIT_KEYS, first_piece, num_pieces);
   }
 
   // Waits for a part, and starts to load the next one into the other buffer.
@@ -154,7 +160,7 @@ struct Walker {
     bool fetches_first = !IS_WIDE || num_keys < SPLIT_KEYS;
     if (!fetches_first) await_copies<0>();
     barrier();
-    if (index + 1 < 2 * PARTS)
+    if (index + 1 < PARTS)
       fetch(index + 1, slots, first_key);
     else if (num_keys == SPLIT_KEYS && first_key + SPLIT_KEYS < span.key_end)
       fetch(0, next_slots, first_key + SPLIT_KEYS);
@@ -171,7 +177,7 @@ struct Walker {
 #pragma unroll
     for (int lane_row = 0; lane_row < LANE_ROWS; ++lane_row) {
       u32 row = step_row(warp_row() + row_in_warp(lane_row));
-      float slope = ALIBI ? to_bfloat16(layer.slopes[kv_head * GROUP + row % GROUP]) : 0.0f;
+      float slope = ALIBI ? to_bfloat16(layer.slopes[kv_head() * GROUP + row % GROUP]) : 0.0f;
 #pragma unroll
       for (int column = 0; column < num_keys / 4; ++column) {
         float& score = scores.at(lane_row, column);
@@ -206,13 +212,13 @@ struct Walker {
     if (WARPS > 1 &&
         !__any_sync(ALL_LANES, sees_some)) {  // this warp's totals would not change, so it only helps to copy
 #pragma unroll
-      for (int index = 0; index < 2 * PARTS; ++index) await_part(index, num_keys);
+      for (int index = 0; index < PARTS; ++index) await_part(index, num_keys);
       return;
     }
 
     Scores<TILES> scores = {};
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
+    for (int part = 0; part < KEY_PARTS; ++part) {
       Part keys = await_part(part, num_keys);
       multiply_keys(scores, queries(), warp_row(), keys, part, num_keys);
     }
@@ -220,13 +226,13 @@ struct Walker {
     if (__any_sync(ALL_LANES, misses_some)) mask(scores, num_keys);
 
     // Waiting here lets the exponentials overlap the GEMM that follows them.
-    Part values = await_part(PARTS, num_keys);
+    Part values = await_part(KEY_PARTS, num_keys);
     Weights<TILES> weights;
     Fold folds[LANE_ROWS];
     totals.softmax_split(scores, (CAPPED ? layer.cap : layer.scale) * LOG2_E, num_keys, weights, folds);
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-      if (part > 0) values = await_part(PARTS + part, num_keys);
+    for (int part = 0; part < VALUE_PARTS; ++part) {
+      if (part > 0) values = await_part(KEY_PARTS + part, num_keys);
       totals.add_values(weights, folds, values, part, num_keys);
     }
   }

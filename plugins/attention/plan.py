@@ -27,6 +27,8 @@ from logitrt.plugins.attention.tiles import (
     WARPS_PER_MULTIPROCESSOR,
     WIDE_MIN_TOKENS,
     narrow_tiles_per_token,
+    num_slices,
+    scratch_tokens,
     split_keys,
     wide_rows,
 )
@@ -66,22 +68,16 @@ def _cut_rows(tiles: Array, max_rows: int) -> Array:
     return cut
 
 
-def _join_rows(sequences: Array, run_starts: Array) -> Array:
-    """One tile for each run of adjacent sequences, with the rows of all of them and the keys of the first."""
-    runs = sequences.take(run_starts, axis=0)
-    runs[:, NUM_ROWS] = np.add.reduceat(sequences[:, NUM_ROWS], run_starts)
-    return runs
-
-
 def _run_starts(continues: Array) -> Array:
     """The first sequence of each run. `continues[i]` says whether sequence i + 1 is in the same run as sequence i."""
     return np.concatenate([[True], ~continues]).nonzero()[0]
 
 
 class AttentionPlanner:
-    """One plan serves every layer: the kernels themselves skip the keys that a sliding window hides.
+    """One plan serves every layer of a geometry: the kernels themselves skip the keys that a sliding window hides.
 
     Sequences share only prefixes. So if two have the same slot at some position, they share every earlier slot too.
+    That holds in the table of `Batch.table_edits`, and not in that of `Batch.window`, which the planner never reads.
     """
 
     def __init__(self, shape: AttentionShape, multiprocessors: int, table_size: int) -> None:
@@ -89,15 +85,18 @@ class AttentionPlanner:
         self._group = shape.group
         self._split_keys = split_keys(shape)
         self._wide_rows = wide_rows(shape)
-        # How many narrow tiles the GPU runs at once. Each takes a warp for every K/V head.
-        self._tiles_at_once = max(1, multiprocessors * WARPS_PER_MULTIPROCESSOR // shape.kv_heads)
+        # How many narrow tiles the GPU runs at once. Each takes a warp for every slice.
+        self._tiles_at_once = max(1, multiprocessors * WARPS_PER_MULTIPROCESSOR // num_slices(shape))
         self._table = np.zeros(table_size, np.int32)  # a copy of the device's slot table
 
     def max_words(self, max_tokens: int) -> int:
         """A bound on the size of a plan for a step of `max_tokens`."""
         row_tiles = max_tokens * narrow_tiles_per_token(self._shape)  # bounds the wide tiles, and also the narrow ones
-        pieces = row_tiles + max(self._tiles_at_once, PARTIAL_TOKENS * self._group // _MAX_PIECE_SPLITS)
+        pieces = row_tiles + max(self._tiles_at_once, self._max_partials() // _MAX_PIECE_SPLITS)
         return TILE_WORDS * (2 * row_tiles + pieces) + SPAN_WORDS * max_tokens + num_words(MERGE) * row_tiles
+
+    def _max_partials(self) -> int:
+        return scratch_tokens(self._shape, PARTIAL_TOKENS) * self._group
 
     def __call__(self, batch: Batch) -> AttentionPlan:
         # NumPy scatters fastest from a contiguous array, with intp indices.
@@ -111,8 +110,8 @@ class AttentionPlanner:
         if len(positions) >= WIDE_MIN_TOKENS:
             has_prefill = len(positions) > len(narrow)
             if has_prefill:
-                wide, tails, narrow = self._plan_prefill(narrow, batch.counts, last_visible)
-            prefixes = self._carry_prefixes(narrow)
+                wide, tails, narrow = self._plan_prefill(narrow, batch, last_visible)
+            prefixes = self._carry_prefixes(narrow, batch)
             if len(prefixes):
                 wide = np.concatenate([wide, prefixes])
         if len(wide):
@@ -140,6 +139,19 @@ class AttentionPlanner:
         cells += keys
         return self._table.take(cells, mode="clip")
 
+    def _join_rows(self, sequences: Array, run_starts: Array, batch: Batch) -> Array:
+        """One tile for each run of adjacent sequences, with the rows of all of them and the keys of the first."""
+        runs = sequences.take(run_starts, axis=0)
+        runs[:, NUM_ROWS] = np.add.reduceat(sequences[:, NUM_ROWS], run_starts)
+        if batch.window:
+            # A sequence's window cells are right only from its own window on. So the lookup is that of the sequence
+            # whose window starts first.
+            first_positions = sequences[:, KEY_END] - sequences[:, NUM_ROWS] // self._group
+            ranks = first_positions.astype(np.int64) * len(sequences) + np.arange(len(sequences))
+            earliest = np.minimum.reduceat(ranks, run_starts) % len(sequences)
+            runs[:, :FIRST_ROW] = sequences[earliest, :FIRST_ROW]
+        return runs
+
     def _cut_causal(self, tiles: Array, max_rows: int, last_visible: Array) -> Array:
         """Like `_cut_rows`, but also drops from each tile the keys after the last one that its last row sees."""
         cut = _cut_rows(tiles, max_rows)
@@ -147,12 +159,13 @@ class AttentionPlanner:
         cut[:, KEY_END] = np.minimum(cut[:, KEY_END], last_visible[last_tokens] + 1)
         return cut
 
-    def _plan_prefill(self, sequences: Array, counts: Array, last_visible: Array) -> tuple[Array, Array, Array]:
+    def _plan_prefill(self, sequences: Array, batch: Batch, last_visible: Array) -> tuple[Array, Array, Array]:
         """The wide tiles, their tails, and the sequences that are left for narrow tiles.
 
         Short continuations of one context share wide tiles. Such a tile reads their common splits once.
         It then reads each continuation's tail, which is at most two splits.
         """
+        counts = batch.counts
         max_narrow_rows = max(2 * NARROW_ROWS, self._group)
         # The end of the last whole split that every one of a sequence's new tokens can see.
         prefix_ends = (sequences[:, KEY_END] - counts + 1) // self._split_keys * self._split_keys
@@ -166,7 +179,7 @@ class AttentionPlanner:
         last_slots = self._slots(sequences, prefix_ends - 1)
         continues = (last_slots[1:] == last_slots[:-1]) & may_share[1:] & may_share[:-1]
         starts = _run_starts(continues)
-        runs = _join_rows(sequences, starts)
+        runs = self._join_rows(sequences, starts, batch)
         is_shared = runs[:, NUM_ROWS] > counts[starts] * self._group
         is_wide = is_shared | (runs[:, NUM_ROWS] > max_narrow_rows)
         runs[:, KEY_END] = np.where(is_shared, prefix_ends[starts], runs[:, KEY_END])
@@ -181,7 +194,7 @@ class AttentionPlanner:
         sequences[:, KEY_BEGIN] = prefix_ends
         return wide, sequences[:, :SPAN_WORDS], runs[~is_wide]
 
-    def _carry_prefixes(self, sequences: Array) -> Array:
+    def _carry_prefixes(self, sequences: Array, batch: Batch) -> Array:
         """Wide tiles for the prefixes that adjacent decodes share, so that each prefix is read once.
 
         Changes those `sequences` in place, to start after their prefix and from its carry.
@@ -202,6 +215,8 @@ class AttentionPlanner:
         reach = np.minimum(depths[1:], depths[:-1])
         continues &= reach > 0
         continues &= sequences[1:, FIRST_ROW] == sequences[:-1, FIRST_ROW] + sequences[:-1, NUM_ROWS]
+        carried_rows = scratch_tokens(self._shape, len(batch.tokens)) * self._group
+        continues &= sequences[1:, FIRST_ROW] + sequences[1:, NUM_ROWS] <= carried_rows
         if np.count_nonzero(continues) < min_pairs:
             return _EMPTY
         splits = np.arange(reach[continues].max())
@@ -214,7 +229,7 @@ class AttentionPlanner:
         limits = np.append(np.where(continues, common, len(splits)), len(splits))
         prefix_ends = np.minimum.reduceat(limits, starts) * self._split_keys
         prefix_ends[sizes == 1] = 0
-        runs = _join_rows(sequences, starts)
+        runs = self._join_rows(sequences, starts, batch)
         runs[:, KEY_END] = prefix_ends
         runs[:, NUM_TAILS] = TO_CARRY
         sequences[:, KEY_BEGIN] = prefix_ends.repeat(sizes)
@@ -240,7 +255,7 @@ class AttentionPlanner:
             later = num_splits[num_splits > kept] - kept
             long = tiles[: len(later)]
             partials = (later + 1) * long[:, NUM_ROWS]
-            if partials.sum(dtype=np.int64) <= PARTIAL_TOKENS * self._group:
+            if partials.sum(dtype=np.int64) <= self._max_partials():
                 break
             kept += kept // 8 + 1
 

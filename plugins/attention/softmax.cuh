@@ -33,31 +33,49 @@ struct Fold {
   __device__ float operator()(float total, float split) const { return add(rescale(total), split); }
 };
 
-// One query row's unfinished total, in global memory.
+// One query row's unfinished total for one slice, in global memory.
 struct alignas(16) Partial {
-  float values[PADDED_DIM];
+  float values[SLICE_DIM];
   float peak;
   float sum;
 };
-static_assert(sizeof(Partial) == 4 * (PADDED_DIM + PARTIAL_EXTRA_FLOATS), "cuda.py allocates them by this size");
+static_assert(sizeof(Partial) == 4 * (SLICE_DIM + PARTIAL_EXTRA_FLOATS), "cuda.py allocates them by this size");
 
-// Divides two columns of a row's total by its sum of weights, and writes them. `column` is even.
-__device__ inline void store_output(Scalar* row, int column, float low, float high, float sum) {
-  float inverse = __fdividef(1.0f, sum);
-  if (HEAD_DIM % 2 == 0) {
-    if (HEAD_DIM == PADDED_DIM || column < HEAD_DIM) store_pair(row + column, low * inverse, high * inverse);
-    return;
+// Where one slice of a query row's result goes.
+struct OutputRow {
+  Scalar* values;    // the whole head's
+  int first_column;  // the slice's
+  float sink;        // in base 2
+
+  __device__ static OutputRow of(Scalar* out, const float* sinks, u32 row, int slice) {
+    int kv_head = slice / HEAD_SLICES;
+    float sink = SINKS ? sinks[kv_head * GROUP + row % GROUP] * LOG2_E : 0.0f;
+    return {out + (i64)query_index(row, kv_head) * VALUE_DIM, slice % HEAD_SLICES * SLICE_DIM, sink};
   }
-  if (column < HEAD_DIM) row[column] = to_scalar(low * inverse);
-  if (column + 1 < HEAD_DIM) row[column + 1] = to_scalar(high * inverse);
-}
+
+  // A sink joins only here, after the last split. If its weight overflows, the result is zero, as it should be.
+  __device__ float denominator(float peak, float sum) const { return SINKS ? sum + fast_exp2(sink - peak) : sum; }
+
+  // Divides two columns of the slice's total, and writes them. `slice_column` is even.
+  __device__ void store(int slice_column, float low, float high, float denominator) const {
+    int column = first_column + slice_column;
+    float inverse = __fdividef(1.0f, denominator);
+    if (VALUE_DIM % 2 == 0) {
+      if (VALUE_DIM == HEAD_SLICES * SLICE_DIM || column < VALUE_DIM)
+        store_pair(values + column, low * inverse, high * inverse);
+      return;
+    }
+    if (column < VALUE_DIM) values[column] = to_scalar(low * inverse);
+    if (column + 1 < VALUE_DIM) values[column + 1] = to_scalar(high * inverse);
+  }
+};
 
 // The running totals of a warp's rows. Here `row` and `column` are in a lane's own numbering.
 template <int TILES>
 struct Totals {
   static constexpr int ROWS = 2 * TILES;
   float peaks[ROWS], sums[ROWS];
-  Fragments<TILES, PADDED_DIM> values;
+  Fragments<TILES, SLICE_DIM> values;
 
   __device__ __forceinline__ void clear() {
     values = {};
@@ -91,7 +109,7 @@ struct Totals {
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
 #pragma unroll
-        for (int column = 0; column < PADDED_DIM / 4; ++column)
+        for (int column = 0; column < SLICE_DIM / 4; ++column)
           values.at(row, column) = folds[row].rescale(values.at(row, column));
       }
     }
@@ -116,7 +134,7 @@ struct Totals {
 #pragma unroll
     for (int piece = 0; piece < PART_PIECES; piece += STRIP_PIECES) {
       int first_column = (part * PART_PIECES + piece) * PIECE_COLUMNS / 4;
-      if (first_column >= PADDED_DIM / 4) break;
+      if (first_column >= SLICE_DIM / 4) break;
       Strip<TILES> strip = multiply_values(weights, split_values, piece, num_keys);
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
@@ -133,7 +151,7 @@ struct Totals {
     peaks[row] = partial.peak;
     sums[row] = partial.sum;
 #pragma unroll
-    for (int column = 0; column < PADDED_DIM / 4; column += 2) {
+    for (int column = 0; column < SLICE_DIM / 4; column += 2) {
       float2 pair = *(const float2*)&partial.values[column_in_warp(column)];
       values.at(row, column) = pair.x;
       values.at(row, column + 1) = pair.y;
@@ -143,20 +161,21 @@ struct Totals {
   __device__ __forceinline__ void store_partial(int row, Partial& partial) {
     if (column_in_warp(0) == 0) *(float2*)&partial.peak = {peaks[row], sums[row]};
 #pragma unroll
-    for (int column = 0; column < PADDED_DIM / 4; column += 2)
+    for (int column = 0; column < SLICE_DIM / 4; column += 2)
       *(float2*)&partial.values[column_in_warp(column)] = {values.at(row, column), values.at(row, column + 1)};
   }
 
-  __device__ __forceinline__ void finish(int row, Scalar* out) {
+  __device__ __forceinline__ void finish(int row, OutputRow out) {
+    float denominator = out.denominator(peaks[row], sums[row]);
 #pragma unroll
-    for (int column = 0; column < PADDED_DIM / 4; column += 2)
-      store_output(out, column_in_warp(column), values.at(row, column), values.at(row, column + 1), sums[row]);
+    for (int column = 0; column < SLICE_DIM / 4; column += 2)
+      out.store(column_in_warp(column), values.at(row, column), values.at(row, column + 1), denominator);
   }
 };
 
 // Folds four columns of a row's partials, which lie `stride` apart, and writes their result.
 // The loads bypass the L1 cache, because other blocks of the same launch may have written the partials.
-__device__ inline void finish_partials(const Partial* partials, int count, int stride, int column, Scalar* out) {
+__device__ inline void finish_partials(const Partial* partials, int count, int stride, int column, OutputRow out) {
   constexpr int BATCH = 12;  // loads in flight at once
   float peak = NO_PEAK;
   float sum = 0.0f;
@@ -180,6 +199,7 @@ __device__ inline void finish_partials(const Partial* partials, int count, int s
                fold(total.w, values[i].w)};
     }
   }
-  store_output(out, column, total.x, total.y, sum);
-  store_output(out, column + 2, total.z, total.w, sum);
+  float denominator = out.denominator(peak, sum);
+  out.store(column, total.x, total.y, denominator);
+  out.store(column + 2, total.z, total.w, denominator);
 }

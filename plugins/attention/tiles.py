@@ -3,7 +3,9 @@
 row      One query head of one token, for a given K/V head. Row r is head r % group of the step's token r // group.
 split    A fixed number of consecutive keys, starting at a multiple of that number.
 span     A range of rows, against a range of one sequence's keys.
-tile     What one block computes for one K/V head. A wide tile has many rows, and a narrow tile has few.
+slice    One K/V head's value columns, or half of them if they are too many for a warp's registers. Both halves
+         compute the same scores.
+tile     What one block computes for one slice. A wide tile has many rows, and a narrow tile has few.
 total    A row's running softmax: its weighted sum of values, its sum of weights, and its peak score.
 carry    A total that a wide tile leaves after a shared prefix, and that a narrow tile continues from.
 partial  A total over only some of a row's splits. A merge combines the partials into the row's result.
@@ -13,13 +15,16 @@ import numpy as np
 
 from logitrt.plugins.attention.shape import AttentionShape
 from logitrt.plugins.batch import LOOKUP
-from logitrt.utils.arrays import ceil_div
+from logitrt.utils.arrays import ceil_div, round_up
 from logitrt.utils.structs import column_of, int32_struct, num_words
 
 NARROW_ROWS = 16
 WIDE_MIN_TOKENS = 65  # a smaller step has only narrow tiles, so the kernel for wide ones is not launched
 WARPS_PER_MULTIPROCESSOR = 4  # running this many narrow tiles at once keeps the memory busy
-PARTIAL_TOKENS = 8192  # the scratch memory holds this many partials for every head
+MAX_SLICE_DIM = 256
+PARTIAL_EXTRA_FLOATS = 4  # after a partial's values come its peak, its sum, and padding to 16 bytes
+PARTIAL_TOKENS = 8192  # the scratch memory holds at most this many partials for every head
+_MAX_SLICED_FLOATS = 2**26  # what heads of several slices may have for partials, and again for carries
 
 # A span starts with its sequence's LOOKUP. `key_begin` is always the start of a split.
 SPAN = np.dtype(LOOKUP.descr + int32_struct("first_row", "num_rows", "key_begin", "key_end").descr)
@@ -55,9 +60,37 @@ def split_keys(shape: AttentionShape) -> int:
 
 
 def wide_rows(shape: AttentionShape) -> int:
-    """The most rows in a wide tile."""
+    """The most rows in a wide tile. In half precision, their queries fit the shared memory of every GPU."""
+    if shape.head_dim > 512:
+        return 48
     return 128 if shape.head_dim <= 128 else 64
 
 
 def narrow_tiles_per_token(shape: AttentionShape) -> int:
     return ceil_div(shape.group, NARROW_ROWS)
+
+
+def head_slices(shape: AttentionShape) -> int:
+    return ceil_div(shape.value_dim, MAX_SLICE_DIM)
+
+
+def num_slices(shape: AttentionShape) -> int:
+    """Over all K/V heads."""
+    return shape.kv_heads * head_slices(shape)
+
+
+def slice_dim(shape: AttentionShape) -> int:
+    """Tensor cores multiply 16 dimensions at a time."""
+    return round_up(ceil_div(shape.value_dim, head_slices(shape)), 16)
+
+
+def partial_floats(shape: AttentionShape) -> int:
+    """The size of a row's partial or carry, over the slices of its head."""
+    return head_slices(shape) * (slice_dim(shape) + PARTIAL_EXTRA_FLOATS)
+
+
+def scratch_tokens(shape: AttentionShape, wanted: int) -> int:
+    """How many of `wanted` tokens get room for a total of every head."""
+    if head_slices(shape) == 1:
+        return wanted
+    return min(wanted, _MAX_SLICED_FLOATS // (shape.heads * partial_floats(shape)))

@@ -5,24 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
-import onnxruntime
 import pytest
-from scipy.special import softmax
 
-from logitrt.build.graphs.onnx_attention import attend_tiles_graph
 from logitrt.plugins.attention import plan as attention_plan
-from logitrt.plugins.attention.cpu import Attention, BlockThreads
-from logitrt.plugins.attention.cpu_plan import new_pool
-from logitrt.plugins.attention.cuda import AttentionKernels, AttentionScratch, kv_slot_shape
-from logitrt.plugins.attention.plan import AttentionPlanner
+from logitrt.plugins.attention.cpu import BlockThreads
 from logitrt.plugins.attention.shape import AttentionShape
 from logitrt.plugins.attention.tiles import FROM_CARRY, NUM_TAILS
-from logitrt.plugins.batch import NO_WRITE, Batch, pack_step, plain_lookups, token_extras
-from logitrt.plugins.cuda.device import to_device, to_host
 from logitrt.utils.arrays import DTYPES
+from support.attention import TOLERANCE, Layer, branch, in_onnxruntime
 from support.marks import long_except
 
-SLOTS, WIDTH = 900, 400
 GROUPED = AttentionShape(6, 2, 64, tuple(100.0 ** -(np.arange(32) / 32)), 1.1)
 WINDOWED = AttentionShape(6, 2, 32, tuple(100.0 ** -(np.arange(16) / 16)), 1.1, window=70, cap=2.0)
 SMALL_SPLITS = AttentionShape(2, 1, 80, tuple(100.0 ** -(np.arange(8) / 8)), window=200, qk_norm="head", norm_eps=0.1)
@@ -34,118 +26,6 @@ SHAPES = {
     "small-splits-normed": SMALL_SPLITS,
     "wide": AttentionShape(2, 1, 256),
 }
-TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
-
-
-class Layer:
-    """One layer's pool, with scattered slots. A step is a list of (row, start, stop)."""
-
-    def __init__(self, device, shape, dtype, lengths, seed=0, images=None):
-        """`images` has, for each row, the (start, stop) of the spans whose tokens all see each other."""
-        rng = np.random.default_rng(seed)
-        self.device = device
-        self.shape = shape
-        self.dtype = DTYPES[dtype]
-        width = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-        self.qkv = [rng.standard_normal((length, width)).astype(self.dtype) for length in lengths]
-        self.table = np.zeros((len(lengths), WIDTH), np.int32)
-        self.own_slots = np.split(rng.permutation(SLOTS), np.cumsum(lengths))[:-1]
-        for row, slots in enumerate(self.own_slots):
-            self.table[row, : len(slots)] = slots
-        self.written = set()
-        self.cpu_options = {}
-        self.scale = shape.head_dim**-0.5 if shape.slopes else 0.21
-        normed_heads = 2 if shape.qk_norm == "head" else shape.heads + shape.kv_heads
-        self.norm = rng.uniform(0.5, 1.5, (normed_heads, shape.head_dim)).astype(np.float32)
-        self.has_images = images is not None
-        self.last_visible = [np.arange(length, dtype=np.int32) for length in lengths]
-        self.rope_positions = [rng.integers(300, size=(length, 3), dtype=np.int32) for length in lengths]
-        for row, spans in enumerate(images or ()):
-            for start, stop in spans:
-                self.last_visible[row][start:stop] = stop - 1
-        if device:
-            scratch = AttentionScratch.allocate(device, shape, dtype, SLOTS)
-            self.kernels = AttentionKernels(device, shape, dtype, scratch, bidirectional=self.has_images)
-            self.pool = device.allocate((SLOTS, *kv_slot_shape(shape)), self.dtype)
-        else:
-            self.pool = new_pool(shape, SLOTS)
-
-    def run(self, *step):
-        tokens = []
-        for row, start, stop in step:
-            for position in range(start, stop):
-                slot = self.table[row, position]
-                tokens.append((0, row, position, NO_WRITE if slot in self.written else slot))
-                self.written.add(slot)
-        counts = np.array([stop - start for _, start, stop in step])
-        table = self.table.ravel()
-        lookups = plain_lookups(np.array([row for row, _, _ in step]) * WIDTH)
-        for lookup, (row, start, _) in zip(lookups, step, strict=True):
-            if row % 2:  # its later slots lie apart from its earlier ones, and the cells between hold another's
-                fork = start * 2 // 3
-                lookup[:] = len(table), fork, row * WIDTH
-                table = np.concatenate([table, self.table[row, :fork], self.table[0, :9]])
-                table[row * WIDTH : row * WIDTH + fork] = SLOTS - 1
-        batch = Batch(np.array(tokens, np.int32), counts, np.stack([np.arange(table.size), table], axis=1), lookups)
-
-        def of_step(by_row):
-            return np.concatenate([by_row[row][start:stop] for row, start, stop in step])
-
-        qkv = of_step(self.qkv)
-        if self.has_images:
-            batch = replace(batch, last_visible=of_step(self.last_visible))
-        if self.shape.rope_axes:
-            batch = replace(batch, rope_positions=of_step(self.rope_positions))
-        if self.device:
-            attended = self._run_kernels(batch, table, qkv)
-        else:
-            norm = self.norm if self.shape.qk_norm else None
-            attended = Attention(self.shape, batch, table, **self.cpu_options)(qkv, self.pool, self.scale, norm)
-        return np.split(attended.astype(np.float64), np.cumsum(counts))[:-1]
-
-    def _run_kernels(self, batch, table, qkv):
-        device = self.device
-        self.plan = AttentionPlanner(self.shape, 2, table.size)(batch)
-        out = device.allocate((len(qkv), self.shape.heads * self.shape.head_dim), self.dtype)
-        extras = token_extras(batch) if self.has_images or self.shape.rope_axes else None
-        self.kernels(
-            num_tokens=1 if len(qkv) == 1 else len(qkv) + 3,  # with padding
-            step=to_device(device, pack_step(batch.tokens, batch.table_edits, self.plan, extras)),
-            qkv=to_device(device, qkv),
-            kv_cache=self.pool,
-            slot_table=to_device(device, table),
-            scale=self.scale,
-            norm_weight=to_device(device, self.norm),
-            out=out,
-        )
-        return to_host(device, out)
-
-    def expected(self, row):
-        shape = self.shape
-        length = len(self.qkv[row])
-        pairs = len(shape.frequencies)
-        heads = self.qkv[row].astype(np.float64).reshape(length, -1, shape.head_dim)
-        q, k, v = np.split(heads, [shape.heads, shape.heads + shape.kv_heads], axis=1)
-        norms = np.split(self.norm, [1 if shape.qk_norm == "head" else shape.heads])
-        positions = self.rope_positions[row][:, shape.rope_axes] if shape.rope_axes else np.arange(length)[:, None]
-        for x, norm in zip((q, k), norms, strict=True):
-            if shape.qk_norm:
-                axes = 2 if shape.qk_norm == "head" else (1, 2)
-                x *= norm / np.sqrt(np.square(x).mean(axes, keepdims=True) + shape.norm_eps)
-            turn = shape.rope_scale * np.exp(1j * positions[:, None] * np.array(shape.frequencies))
-            turned = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * turn
-            x[..., :pairs], x[..., pairs : 2 * pairs] = turned.real, turned.imag
-            x[:] = x.astype(self.dtype)  # a model holds them in its own dtype
-        k, v = k.repeat(shape.group, axis=1), v.repeat(shape.group, axis=1)
-        scores = np.einsum("qhd,khd->hqk", q, k) * self.scale
-        if shape.slopes:  # Falcon rounds both factors and their product
-            half = DTYPES["bfloat16"]
-            bias = np.array(shape.slopes, np.float32).astype(half)[:, None] * np.arange(length).astype(half)
-            scores += bias.astype(np.float64)[:, None] * self.scale
-        keys = np.arange(length)
-        seen = (keys <= self.last_visible[row][:, None]) & (keys > keys[:, None] - (shape.window or length))
-        scores = np.where(seen, shape.cap * np.tanh(scores / shape.cap) if shape.cap else scores, -np.inf)
-        return np.einsum("hqk,khd->qhd", softmax(scores, axis=-1), v).reshape(length, -1)
 
 
 KERNELS = [
@@ -253,15 +133,6 @@ def test_a_bad_value_reaches_only_the_tokens_that_may_see_it(make_layer, spoiler
     np.testing.assert_allclose(other, expected[1], atol=TOLERANCE[layer.dtype.name])
 
 
-def branch(layer, row, source, fork):
-    """Makes `row` a continuation of the first `fork` tokens of `source`."""
-    layer.table[row, :fork] = layer.table[source, :fork]
-    layer.qkv[row] = np.concatenate([layer.qkv[source][:fork], layer.qkv[row]])
-    layer.table[row, fork : len(layer.qkv[row])] = layer.own_slots[row]
-    layer.last_visible[row] = np.concatenate([layer.last_visible[source][:fork], layer.last_visible[row] + fork])
-    layer.rope_positions[row] = np.concatenate([layer.rope_positions[source][:fork], layer.rope_positions[row]])
-
-
 @on_kernels
 @for_each_kind_of_walk
 @pytest.mark.parametrize("fork", [256, 150])
@@ -318,15 +189,6 @@ def test_images_attend_both_ways_with_three_axes_and_keep_their_bits_in_any_step
     for index, (start, stop) in enumerate(itertools.pairwise(cuts)):
         neighbours = [(1, 0, 30)] if index % 2 else []
         np.testing.assert_array_equal(layer.run(*neighbours, (0, start, stop))[-1], whole[start:stop])
-
-
-def in_onnxruntime(shape, **options):
-    session = onnxruntime.InferenceSession(attend_tiles_graph(shape.cap, **options))
-
-    def attend_tiles(queries, keys, values, blocks):
-        return session.run(None, {"queries": queries, "keys": keys, "values": values, **vars(blocks)})[0]
-
-    return attend_tiles
 
 
 @pytest.mark.parametrize("path", ["numpy", "onnxruntime", "threads"])

@@ -15,6 +15,7 @@ from logitrt.plugins.attention.tiles import (
     NUM_ROWS,
     TO_CARRY,
     WIDE_MIN_TOKENS,
+    scratch_tokens,
     split_keys,
     wide_rows,
 )
@@ -22,6 +23,7 @@ from logitrt.plugins.batch import POSITION, Batch
 
 LLAMA_1B = AttentionShape(32, 8, 64)
 SHAPES = [LLAMA_1B, AttentionShape(4, 4, 128), AttentionShape(7, 1, 256), AttentionShape(17, 1, 64)]
+DEEPSEEK = AttentionShape(128, 1, 576, (1.0,) * 32, latent_dim=512)
 
 
 def make_batch(contexts, sequences):
@@ -74,6 +76,7 @@ def plan_and_check(shape, multiprocessors, contexts, sequences):
         assert len(rows) <= wide_rows(shape)
         walk(span, rows)
         if num_tails == TO_CARRY:
+            assert rows[-1] < scratch_tokens(shape, len(batch.tokens)) * shape.group
             is_carried[rows] = True
             continue
         for tail in plan.tails[first_tail : first_tail + num_tails].tolist():
@@ -99,7 +102,7 @@ def plan_and_check(shape, multiprocessors, contexts, sequences):
         assert first_partial == num_partials
         num_partials += (split_end - first_split) * num_rows
         times_written[first_row : first_row + num_rows] += 1
-    assert num_partials <= attention_plan.PARTIAL_TOKENS * shape.group
+    assert num_partials <= scratch_tokens(shape, attention_plan.PARTIAL_TOKENS) * shape.group
     assert (folded == ends).all() and (times_written == 1).all()
     return plan
 
@@ -132,6 +135,14 @@ def test_samples_of_one_prompt_read_it_together_and_unrelated_decodes_are_left_w
     assert together.wide_tiles[:, KEY_END].tolist() == [896] * 8
     apart = plan_and_check(LLAMA_1B, 132, [0], [(0, 0, 540, 1)] * 256)
     assert [len(array) for array in apart] == [0, 0, 256, 0]
+
+
+def test_the_largest_heads_stay_inside_their_smaller_scratch_memory():
+    room = scratch_tokens(DEEPSEEK, 8192)
+    assert room < 1100
+    samples = plan_and_check(DEEPSEEK, 132, [200], [(0, 200, 210, 1)] * 1100)
+    assert samples.wide_tiles[:, NUM_ROWS].sum() == room * DEEPSEEK.group
+    assert len(plan_and_check(DEEPSEEK, 132, [0], [(0, 0, 2**17, 1)]).merges) == 8
 
 
 @pytest.mark.parametrize(
