@@ -6,13 +6,36 @@ from logitrt.build.graphs.tape import FLOAT, INT32, GraphTape, as_output
 from logitrt.plugins.attention.cpu_plan import TILE_KEYS
 
 _TO_THE_END = 2**63 - 1
+# ONNX Runtime sums a longer dot product in pieces, whose size depends on the number of keys and of threads.
+_MAX_EXACT_DIMS = 128
+
+
+def _dot_products(tape: GraphTape, queries: ir.Value, keys: ir.Value) -> ir.Value:
+    return tape.emit("MatMul", queries, tape.emit("Transpose", keys, perm=[0, 1, 3, 2]))
+
+
+def _exact_dot_products(tape: GraphTape, queries: ir.Value, keys: ir.Value, head_dim: int) -> ir.Value:
+    """The same, summed in pieces of a fixed size."""
+    if head_dim <= _MAX_EXACT_DIMS:
+        return _dot_products(tape, queries, keys)
+    terms = []
+    for start in range(0, head_dim, _MAX_EXACT_DIMS):
+        piece = (tape.int64s(start), tape.int64s(start + _MAX_EXACT_DIMS), tape.int64s(3))
+        terms.append(_dot_products(tape, tape.emit("Slice", queries, *piece), tape.emit("Slice", keys, *piece)))
+    return tape.emit("Sum", *terms)
 
 
 def attention_weights(
-    tape: GraphTape, queries: ir.Value, keys: ir.Value, mask: ir.Value, cap: float, sinks: ir.Value | None = None
+    tape: GraphTape,
+    queries: ir.Value,
+    keys: ir.Value,
+    mask: ir.Value,
+    cap: float,
+    sinks: ir.Value | None = None,
+    exact_head_dim: int = 0,
 ) -> ir.Value:
     """The softmax of the masked scores. With a soft `cap`, the queries come already divided by it."""
-    scores = tape.emit("MatMul", queries, tape.emit("Transpose", keys, perm=[0, 1, 3, 2]))
+    scores = _exact_dot_products(tape, queries, keys, exact_head_dim)
     if cap:
         scores = tape.emit("Mul", tape.emit("Tanh", scores), tape.constant(cap))
     scores = tape.emit("Add", scores, mask)
@@ -22,11 +45,12 @@ def attention_weights(
     return tape.emit("Slice", weights, tape.int64s(TILE_KEYS), tape.int64s(_TO_THE_END), tape.int64s(3))
 
 
-def attend_tiles_graph(cap: float, *, sinks: bool = False, as_one_tile: bool = False) -> bytes:
+def attend_tiles_graph(cap: float, *, sinks: bool = False, as_one_tile: bool = False, exact_head_dim: int = 0) -> bytes:
     """`plugins.attention.cpu.attend_tiles`, which runs up to three times faster here than in NumPy.
 
     `as_one_tile` is faster still, but its rounding depends on how many masked keys pad a block.
-    With `sinks` it takes `BlocksWithSinks`.
+    With `sinks` it takes `BlocksWithSinks`. A large head keeps its bits in every block only if its size is given as
+    `exact_head_dim`, which costs another copy of the keys.
     """
     queries = ir.val("queries", FLOAT, [None] * 2)
     keys = ir.val("keys", FLOAT, [None] * 2)
@@ -43,7 +67,7 @@ def attend_tiles_graph(cap: float, *, sinks: bool = False, as_one_tile: bool = F
     tape = GraphTape()
     block_queries = tape.emit("Gather", queries, query_rows)
     block_keys = tape.emit("Gather", keys, pool_rows)
-    weights = attention_weights(tape, block_queries, block_keys, mask, cap, sink_scores)
+    weights = attention_weights(tape, block_queries, block_keys, mask, cap, sink_scores, exact_head_dim)
     if as_one_tile:
         attended = tape.emit("MatMul", weights, tape.emit("Gather", values, pool_rows))
         partials = tape.emit("Unsqueeze", attended, tape.int64s(2))

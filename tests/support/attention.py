@@ -172,7 +172,9 @@ def branch(layer, row, source, fork):
 
 
 def in_onnxruntime(shape, **options):
-    session = onnxruntime.InferenceSession(attend_tiles_graph(shape.cap, sinks=shape.sinks, **options))
+    session = onnxruntime.InferenceSession(
+        attend_tiles_graph(shape.cap, sinks=shape.sinks, exact_head_dim=shape.head_dim, **options)
+    )
 
     def attend_tiles(queries, keys, values, blocks):
         return session.run(None, {"queries": queries, "keys": keys, "values": values, **vars(blocks)})[0]
