@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from logitrt.build.graphs import onnx_formats
 from logitrt.build.graphs.onnx import ROWS, OnnxLowering
 from logitrt.build.graphs.onnx_experts import RoutedExperts
 from logitrt.build.graphs.onnx_lora import OuterGraph, add_term, term_inputs
@@ -20,11 +21,11 @@ _ACCURACY_FP32 = 1  # an `accuracy_level` of MatMulNBits
 
 
 class FourBitOperand(NamedTuple):
-    """A matrix in the layout of `weights/four_bit.py`."""
+    """A matrix in the layout of `weights/formats/int4.py`."""
 
     nibbles: ir.Value
     scales: ir.Value
-    zeros: ir.Value
+    zeros: ir.Value | None  # None if they are all 8
     outputs: int
     inputs: int
     group: int
@@ -110,6 +111,8 @@ class CpuLowering(OnnxLowering[Stage]):
     def _base_gemm(self, x: ir.Value, module: str, copy: int | None) -> ir.Value:
         if not self.spec.linear_format(module).is_packed:
             return self.emit("Gemm", x, self.weight(f"{module}.weight", copy), transB=1)
+        if self.spec.linear_format(module).kind != "int4":
+            return self._converted_gemm(x, module, copy)
         if self.spec.linear_format(module).reordered:
             x = self.emit("Gather", x, self.weight(f"{module}.order", copy), axis=1)
         outputs, inputs = self.spec.matrix_shape(module)
@@ -123,6 +126,32 @@ class CpuLowering(OnnxLowering[Stage]):
             group=group,
         )
         return self.four_bit_gemm(x, matrix)
+
+    def _converted_gemm(self, x: ir.Value, module: str, copy: int | None) -> ir.Value:
+        """For the formats that ONNX Runtime does not take as they are stored."""
+        held_as = self.spec.linear_format(module)
+        outputs, inputs = self.spec.matrix_shape(module)
+
+        def tensor(kind: str, shape: tuple[int, ...]) -> ir.Value:
+            return self.weight(f"{module}.{kind}", copy, shape)
+
+        def operand(name: str, make: Callable[[GraphTape], ir.Value]) -> ir.Value:
+            return self._outer.matrix(f"{module}.{copy}.{name}", make) if self._outer else make(self)
+
+        if held_as.kind == "fp8":
+            weight = operand(
+                "weight", lambda tape: onnx_formats.fp8_in_floats(tape, tensor, outputs, inputs, held_as.group)
+            )
+            return self.emit("Gemm", x, weight, transB=1)
+        matrix = FourBitOperand(
+            nibbles=operand("nibbles", lambda tape: onnx_formats.mxfp4_nibbles(tape, tensor, outputs, inputs)),
+            scales=operand("scales", lambda tape: onnx_formats.mxfp4_scales(tape, tensor)),
+            zeros=None,
+            outputs=outputs,
+            inputs=2 * inputs,
+            group=onnx_formats.MXFP4_AS_INT4_GROUP,
+        )
+        return self.four_bit_gemm(onnx_formats.each_input_twice(self, x, inputs), matrix)
 
     def four_bit_gemm(self, x: ir.Value, matrix: FourBitOperand) -> ir.Value:
         if not self._deterministic:
@@ -139,7 +168,7 @@ class CpuLowering(OnnxLowering[Stage]):
             x,
             matrix.nibbles,
             matrix.scales,
-            matrix.zeros,
+            *([] if matrix.zeros is None else [matrix.zeros]),
             domain="com.microsoft",
             accuracy_level=accuracy_level,
             N=matrix.outputs,

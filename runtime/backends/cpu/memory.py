@@ -2,31 +2,37 @@
 
 from collections import Counter
 
+from logitrt.build.graphs.onnx_formats import cpu_bytes
 from logitrt.build.model.spec import ModelSpec
-from logitrt.plugins.gemm.formats import LinearFormat
+from logitrt.plugins.gemm.formats import FLOAT
 from logitrt.runtime.config import EngineOptions
 from logitrt.utils import resources
 
-_FLOAT_BYTES = 4
-
-
-def _matrix_bytes(held_as: LinearFormat, outputs: int, inputs: int) -> int:
-    if held_as.kind == "int4":
-        return outputs * (inputs // 2 + inputs // held_as.group * _FLOAT_BYTES)
-    return outputs * inputs * _FLOAT_BYTES
+_SCRATCH_COPIES = {"fp8": 3, "mxfp4": 4}  # converting these formats takes several steps, each with its own result
 
 
 def loading_bytes(spec: ModelSpec, deterministic: bool) -> int:
-    """The matrices as sessions hold them, and a second copy of the largest session's while it packs them.
+    """The matrices as sessions hold them, and what the largest session takes besides while it packs them.
 
     Embeddings stay on disk, and a vision tower does until the first image.
     """
-    by_layer: Counter[str] = Counter()
+    from logitrt.runtime.backends.cpu import step_graph  # imported late, since it loads ONNX Runtime
+
+    held_bytes = 0
+    scratch_bytes: Counter[str] = Counter()  # by layer
     for name, (outputs, inputs, copies) in spec.linears.items():
-        by_layer[name.rpartition(".")[0]] += copies * _matrix_bytes(spec.linear_format(name), outputs, inputs)
-    has_step_graph = spec.four_bit_group and not spec.layer_specs and not deterministic
-    lm_head = spec.vocab_size * spec.embedding_size * _FLOAT_BYTES
-    return by_layer.total() * (2 if has_step_graph else 1) + lm_head + max(lm_head, *by_layer.values())
+        held_as = spec.linear_format(name)
+        matrix_bytes = copies * cpu_bytes(held_as, outputs, inputs)
+        held_bytes += matrix_bytes
+        scratch_bytes[name.rpartition(".")[0]] += matrix_bytes * _SCRATCH_COPIES.get(held_as.kind, 1)
+    if step_graph.is_used(spec, deterministic):
+        held_bytes *= 2
+    lm_head_bytes = cpu_bytes(FLOAT, spec.vocab_size, spec.embedding_size)
+    return held_bytes + lm_head_bytes + max(lm_head_bytes, *scratch_bytes.values())
+
+
+def _in_units(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:,.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:,.1f} MiB"
 
 
 def check_fits(spec: ModelSpec, options: EngineOptions) -> None:
@@ -34,6 +40,6 @@ def check_fits(spec: ModelSpec, options: EngineOptions) -> None:
     room = resources.most_memory()
     if needed > room:
         raise MemoryError(
-            f"this model needs {needed / 2**30:,.1f} GiB of memory on the CPU, which computes in float32, but only "
-            f"{max(room, 0) / 2**30:,.1f} GiB are free; free some, use a GPU, or take a smaller or a 4-bit model"
+            f"this model needs {_in_units(needed)} of memory on the CPU, which computes in float32, but only "
+            f"{_in_units(max(room, 0))} are free; free some, use a GPU, or take a smaller or a 4-bit model"
         )

@@ -53,9 +53,9 @@ class Mixers:
     def __init__(self, spec: ModelSpec, weight_file: Path, threads: StepThreads, deterministic: bool) -> None:
         self._spec = spec
         self._threads = threads
-        kinds = {(shape.cap, shape.sinks) for shape in spec.attention_shapes}
-        kernels = {kind: _open_attention(*kind, weight_file, threads, deterministic) for kind in kinds}
-        self._attention_kernels = {shape: kernels[shape.cap, shape.sinks] for shape in spec.attention_shapes}
+        kinds = {shape: (shape.cap, shape.sinks, shape.head_dim) for shape in spec.attention_shapes}
+        kernels = {kind: _open_attention(*kind, weight_file, threads, deterministic) for kind in set(kinds.values())}
+        self._attention_kernels = {shape: kernels[kind] for shape, kind in kinds.items()}
         self._recurrences = {shape: open_recur(shape, weight_file) for shape in spec.delta_net_shapes}
 
     def plan(self, batch: Batch, pools: Pools) -> Mix:
@@ -81,9 +81,10 @@ class Mixers:
 
 
 def _open_attention(
-    cap: float, sinks: bool, weight_file: Path, threads: StepThreads, deterministic: bool
+    cap: float, sinks: bool, head_dim: int, weight_file: Path, threads: StepThreads, deterministic: bool
 ) -> tuple[AttendTiles, BlockThreads | None]:
-    (session,) = open_sessions([attend_tiles_graph(cap, sinks=sinks)], weight_file, packed=False)
+    graph = attend_tiles_graph(cap, sinks=sinks, exact_head_dim=head_dim if deterministic else 0)
+    (session,) = open_sessions([graph], weight_file, packed=False)
     attend_tiles = partial(_run_attention, session)
     if deterministic:
         return attend_tiles, None

@@ -100,7 +100,7 @@ def _open_session(graph: bytes, weight_file: Path, packed: bool, num_threads: in
     options = _session_options(num_threads)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weight_file.parent))
     if packed:
-        # What ONNX Runtime does not prepack stays mapped, and for 4-bit matrices that depends on the processor.
+        # What ONNX Runtime does not prepack stays mapped, and for packed matrices that depends on the processor.
         # From a buffer it copies everything. Other models do without that, as it would slow their loading by a tenth.
         content = np.memmap(weight_file, np.uint8, "r")
         options.add_external_initializers_from_files_in_memory([weight_file.name], [content], [len(content)])

@@ -20,6 +20,7 @@ from logitrt.build.graphs.onnx_cpu import CpuLowering, FourBitOperand, cpu_graph
 from logitrt.build.graphs.tape import FLOAT, INT32, INT64
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.model.stages import body_stages
+from logitrt.build.weights.formats.specs import without_formats
 from logitrt.build.weights.safetensors_io import StoredTensor
 from logitrt.plugins.attention.cpu_plan import StepPlan, value_offset
 from logitrt.plugins.attention.shape import AttentionShape
@@ -38,7 +39,7 @@ _SUPPORTED_SETTINGS = frozenset(
         # The dense stages, which come from `stages.define`.
         *("num_layers", "hidden_size", "mlp_size", "projected_size", "activation", "scaled_activation", "gated_mlp"),
         *("norm", "norm_eps", "norm_places", "final_norm", "parallel_residual", "residual_scale"),
-        *("qkv_bias", "out_bias", "mlp_bias", "four_bit_group", "four_bit_reordered"),
+        *("qkv_bias", "out_bias", "mlp_bias"),
         *("num_experts", "experts_per_token", "normalise_shares", "dense_layers", "dense_mlp_size"),
         # The embedding and the lm_head, which are outside the graph.
         *("vocab_size", "max_positions", "learned_positions", "embedding_scale"),
@@ -70,10 +71,12 @@ _ATTENTION_INPUTS = {
 
 def is_worthwhile(spec: ModelSpec) -> bool:
     """The graph prepacks the weights a second time. Only 4-bit ones can afford that, and need it for int8 GEMMs."""
-    return bool(spec.four_bit_group)
+    formats = {spec.linear_format(name) for name in spec.linears if name.startswith("layers.") and "router" not in name}
+    return len({held_as.group for held_as in formats}) == 1 and all(held_as.kind == "int4" for held_as in formats)
 
 
 def is_supported(spec: ModelSpec) -> bool:
+    spec = without_formats(spec)
     unlisted = [field for field in fields(spec) if field.name not in _SUPPORTED_SETTINGS]
     return all(getattr(spec, field.name) == field.default for field in unlisted)
 
@@ -196,13 +199,12 @@ class _StepLowering(CpuLowering):
 
     def four_bit_gemm(self, x: ir.Value, matrix: FourBitOperand) -> ir.Value:
         """One int8 GEMM for each digit of `x`. With few rows, reading the matrix dominates, and this beats fp32."""
-        digits = self.reshape(self._int8_digits(x), _DIGITS, -1, matrix.inputs)
+        digits = self.reshape(self._int8_digits(x, matrix.group), _DIGITS, -1, matrix.inputs)
         results = self.mat_mul_n_bits(digits, matrix, _ACCURACY_INT8)
         return self.emit("ReduceSum", results, self.int64s(0), keepdims=0)
 
-    def _int8_digits(self, x: ir.Value) -> ir.Value:
+    def _int8_digits(self, x: ir.Value, group: int) -> ir.Value:
         """`x`, then what rounding it to int8 loses, then what rounding that loses, stacked."""
-        group = self.model.four_bit_group
         eye = np.eye(group)[:, None]
         # Multiplying by the identity rounds a row exactly as the real GEMM will.
         identity = FourBitOperand(
