@@ -14,7 +14,7 @@ import numpy as np
 
 from logitrt.build.adapters.placement import Placed, place_low_ranks, place_tensors, stand_in
 from logitrt.build.adapters.stored import StoredAdapter, TokenRows, naming_adapter
-from logitrt.build.families import takes_images, weight_names
+from logitrt.build.families import has_text_config, weight_names
 from logitrt.build.weights.checkpoint import Checkpoint
 from logitrt.build.weights.tensors import ArrayTensor, ConvertedTensor, Piece, check_finite, read_pieces
 from logitrt.utils.arrays import DTYPES, Array
@@ -127,7 +127,7 @@ class MergedCheckpoint(Checkpoint):
 
 def _with_vocab_size(config: dict[str, Any], vocab_size: int) -> dict[str, Any]:
     config = copy.deepcopy(config)
-    decoder = config.get("text_config") if takes_images(config) else None
+    decoder = config.get("text_config") if has_text_config(config) else None
     (decoder or config)["vocab_size"] = vocab_size
     return config
 

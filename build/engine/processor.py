@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from logitrt.build.families import takes_images
+from logitrt.build.families import has_text_config
 from logitrt.utils.files import read_json
 
 PROCESSOR_CONFIG = "processor_config.json"
@@ -25,7 +25,7 @@ def processor_template(checkpoint: Path) -> str | dict[str, str] | None:
 
     The tokenizer's own is often that of the text model, and has no place for an image. Both read `.jinja` files.
     """
-    if not takes_images(_read_if_present(checkpoint / "config.json")):
+    if not has_text_config(_read_if_present(checkpoint / "config.json")):
         return None
     for name in (PROCESSOR_CONFIG, PROCESSOR_TEMPLATE):
         template = _read_if_present(checkpoint / name).get("chat_template")

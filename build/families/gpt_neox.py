@@ -1,4 +1,5 @@
 from logitrt.build.families.hf_config import Config
+from logitrt.build.families.layouts import qkv_by_head
 from logitrt.build.families.registry import WeightNames, family
 from logitrt.build.families.rope import rope_fields
 from logitrt.build.model.spec import ModelSpec
@@ -9,7 +10,7 @@ NAMES = WeightNames(
     modules={
         "embedding": "embed_in",
         "attention_norm": "input_layernorm",
-        "qkv": "attention.query_key_value",
+        "qkv": qkv_by_head("attention.query_key_value"),
         "out": "attention.dense",
         "mlp_norm": "post_attention_layernorm",
         "up": "mlp.dense_h_to_4h",
@@ -18,7 +19,6 @@ NAMES = WeightNames(
         "final_norm": "final_layer_norm",
     },
     lm_heads=("embed_out", "lm_head"),
-    qkv_by_head=True,
 )
 
 

@@ -45,6 +45,8 @@ _FORWARD_SETTINGS: dict[str, tuple[object, ...]] = {
     "use_qk_norm": (False,),
 }
 
+_SIZED_BY_LAYER = ("gemma4", "gemma4_text")  # these call `Config.by_layer`
+
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -80,8 +82,10 @@ def read_config(fields: dict[str, Any]) -> "Config":
     model_type = model_type_of(fields)
     own_fields = copy.deepcopy(fields) | {"model_type": model_type}  # transformers writes into nested values
     for part in (fields, fields.get("text_config"), fields.get("vision_config")):
-        if isinstance(part, dict) and part.get("per_layer_config"):
+        if isinstance(part, dict) and part.get("per_layer_config") and model_type not in _SIZED_BY_LAYER:
             raise ValueError("the config's per_layer_config is not supported: every layer must have the same sizes")
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"transformers {transformers.__version__} cannot read {model_type} configs; upgrade it")
     try:
         return Config(transformers.CONFIG_MAPPING[model_type].from_dict(own_fields))
     except Exception as error:  # transformers raises many kinds
@@ -94,13 +98,13 @@ class Config:
     Attributes are transformers' own, so its defaults and its old and new spellings all apply.
     """
 
-    def __init__(self, hf_config: Any) -> None:
+    def __init__(self, hf_config: Any, read: set[str] | None = None) -> None:
         self._config = hf_config
-        self._read: set[str] = set()
+        self._read = set() if read is None else read
 
     @cached_property
     def text(self) -> "Config":
-        """The decoder's part of a vision-language model's config."""
+        """The decoder's part of a multimodal model's config."""
         return Config(self._config.text_config)
 
     @cached_property
@@ -120,6 +124,32 @@ class Config:
         """For a setting that is right to ignore."""
         self._read.update(names)
 
+    def require(self, name: str, *supported: Any) -> None:
+        """Refuses the setting unless it is absent or has one of these values."""
+        value = self.get(name)
+        if value is not None and value not in supported:
+            raise self._unsupported(name, value)
+
+    def _unsupported(self, name: str, value: Any) -> ValueError:
+        return ValueError(f"the config's {name}={value!r} is not supported for {self._config.model_type} models")
+
+    def kinds_of_layers(self, name: str, *supported: str) -> list[str]:
+        """A setting that names a kind for each layer."""
+        kinds = list(getattr(self, name))
+        if unknown := set(kinds) - set(supported):
+            raise ValueError(f"the config's {name} has {min(unknown)}, which is not supported")
+        if len(kinds) < self.num_hidden_layers:
+            raise ValueError(f"the config's {name} needs {self.num_hidden_layers} values, one for each layer")
+        return kinds
+
+    def by_layer(self, *may_differ: str) -> list["Config"]:
+        """Each layer's own config. Only the named settings may differ between them."""
+        if not hasattr(self._config, "per_layer_attributes"):
+            raise ValueError(f"this version of transformers cannot read {self.model_type} configs; upgrade it")
+        if others := set(self._config.per_layer_attributes or ()) - set(may_differ):
+            raise ValueError(f"the config's per_layer_config sets {min(others)}, which is not supported")
+        return [Config(layer, self._read) for layer in self._config.per_layer_config]
+
     def activation(self, name: str) -> Activation:
         """Our name for the activation function that the setting `name` asks for."""
         value = self.__getattr__(name)  # not getattr: Falcon calls its setting "activation", like this method
@@ -128,21 +158,25 @@ class Config:
         return _ACTIVATIONS[value]
 
     def refuse_unread_outside_text(self, spec: ModelSpec) -> None:
-        """For a vision-language model: the settings of the outer config, and those of the tower."""
-        assert spec.vision
+        """For a multimodal model: the settings of the outer config, and those of the tower if it is used."""
         # Some versions of transformers saved the decoder's settings at both levels. Only the inner ones count.
-        self.mark_read(*(name for name in _FORWARD_SETTINGS if hasattr(self.text._config, name)))
+        self.mark_read(*(name for name in _FORWARD_SETTINGS if self.text._has(name)))
         if self.get("quantization_config") is not None:  # this one is read from the outer config
             self.text.mark_read("quantization_config")
         self.refuse_unread_settings(spec)
-        self.tower.refuse_unread_settings(spec.vision)
+        if spec.vision:
+            self.tower.refuse_unread_settings(spec.vision)
+
+    def _has(self, name: str) -> bool:
+        """Asking transformers for a setting that differs by layer would raise."""
+        return name in (getattr(self._config, "per_layer_attributes", None) or ()) or hasattr(self._config, name)
 
     def refuse_unread_settings(self, spec: ModelSpec | VisionSpec) -> None:
         for name, off_values in _FORWARD_SETTINGS.items():
-            value = getattr(self._config, name, None)
+            value = None if name in self._read else getattr(self._config, name, None)
             is_on = value is not None and value not in off_values
-            if is_on and name not in self._read and not self._changes_nothing(name, value, spec):
-                raise ValueError(f"the config's {name}={value!r} is not supported for {self._config.model_type} models")
+            if is_on and not self._changes_nothing(name, value, spec):
+                raise self._unsupported(name, value)
 
     def _changes_nothing(self, name: str, value: Any, spec: ModelSpec | VisionSpec) -> bool:
         """Whether a setting that the family did not read asks only for what `spec` does anyway."""

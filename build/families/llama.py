@@ -18,7 +18,7 @@ def like_llama(config: Config, **changes: Any) -> ModelSpec:
     fields = {
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
-        "mlp_size": config.intermediate_size,
+        "mlp_size": changes.get("mlp_size") or config.intermediate_size,
         "num_layers": config.num_hidden_layers,
         "num_heads": config.num_attention_heads,
         "num_kv_heads": config.num_key_value_heads,
@@ -45,9 +45,8 @@ def window_fields(config: Config, *, by_layer: bool = False) -> dict[str, Any]:
     layers = tuple(range(config.num_hidden_layers))
     if not by_layer:
         return {} if window is None else {"window": window, "window_layers": layers}
-    if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
-        raise ValueError(f"the config's layer type {min(unknown)} is not supported")
-    windowed = tuple(layer for layer in layers if config.layer_types[layer] == "sliding_attention")
+    kinds = config.kinds_of_layers("layer_types", "full_attention", "sliding_attention")
+    windowed = tuple(layer for layer in layers if kinds[layer] == "sliding_attention")
     return {"window": window, "window_layers": windowed} if windowed else {}
 
 

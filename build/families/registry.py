@@ -2,11 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from logitrt.build.families.hf_config import Config
+from logitrt.build.families.layouts import Layout
 from logitrt.build.model.spec import ModelSpec
 
 Describe = Callable[[Config], ModelSpec]
+# The modules of a tuple are concatenated along their outputs, and {} stands for each expert's index.
+Modules = str | tuple[str, ...] | Layout
+_STACKS = {"up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_proj"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,20 +33,25 @@ class WeightNames:
 
     prefix: str  # of the base model, which some checkpoints leave out
     layer: str  # formatted with the layer's index
-    # From our module names to the checkpoint's. The modules of a tuple are concatenated along their outputs, and
-    # {} stands for each expert's index.
-    modules: Mapping[str, str | tuple[str, ...]]
+    modules: Mapping[str, Modules]  # from our module names to the checkpoint's
+    delta_net_modules: Mapping[str, Modules] = field(default_factory=dict)  # those that differ in such a layer
+    parameters: Mapping[str, str] = field(default_factory=dict)  # tensors that are no module's weight, by our module
+    # In memory, transformers holds all of a layer's experts in one tensor, and it can save them so.
+    stacks: Mapping[str, str] = field(default_factory=_STACKS.copy)
+    # A plain stack is [experts, outputs, inputs]. The last kind is [experts, inputs, outputs], its outputs are a gate
+    # and an up by turns, and it has a stack of biases too.
+    stack_layout: Literal["plain", "either", "transposed_and_interleaved"] = "plain"
     lm_heads: tuple[str, ...] = ("lm_head",)  # the names that the lm_head may have
     transposed: bool = False  # layer matrices are [inputs, outputs]
-    qkv_by_head: bool = False  # QKV is interleaved: for each key/value head, its queries, its K and its V
-    norms_add_one: bool = False  # a norm multiplies by 1 + its weight
+    interleaved_rope: bool = False  # in latent attention, RoPE rotates adjacent dimensions as a pair
+    norms_add_one: bool = False  # a norm multiplies by 1 + its weight, unless it is a delta net's
     position_offset: int = 0  # the row of the position embedding that holds position 0
     aliases: tuple[tuple[str, str], ...] = ()  # pairs: a part of a checkpoint's name, and how `modules` spells it
-    stacks_may_be_transposed: bool = False  # a tensor of all the experts may be [experts, inputs, outputs]
+    unused: tuple[str, ...] = ()  # how the names begin of the checkpoint's tensors that no logit depends on
     outer_prefixes: tuple[str, ...] = ()  # of the modules around the decoder, outermost first; each may be left out
     tower: TowerNames | None = None
 
-    def renamed(self, **modules: str | tuple[str, ...]) -> "WeightNames":
+    def renamed(self, **modules: Modules) -> "WeightNames":
         return replace(self, modules={**self.modules, **modules})
 
 
@@ -71,6 +81,7 @@ class Family:
     names: Names
     overflows_float16: bool = False  # its trained models have activations past 65,504
     takes_images: bool = False
+    has_text_config: bool = False  # it describes the decoder. If the family takes no images, the rest is left out
 
     def weight_names(self, config: Config) -> WeightNames:
         return self.names if isinstance(self.names, WeightNames) else self.names(config)
@@ -95,7 +106,7 @@ def _registering(
     model_type: str, names: Names, overflows_float16: bool, takes_images: bool
 ) -> Callable[[Describe], Describe]:
     def register(describe: Describe) -> Describe:
-        FAMILIES[model_type] = Family(describe, names, overflows_float16, takes_images)
+        FAMILIES[model_type] = Family(describe, names, overflows_float16, takes_images, has_text_config=takes_images)
         return describe
 
     return register

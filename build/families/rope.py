@@ -75,6 +75,30 @@ def rope_fields(
     return {"rope_frequencies": tuple(frequencies.tolist()), "rope_scale": scale, "max_positions": max_positions}
 
 
+def proportional_rope_fields(config: Config, layer_type: str) -> dict[str, Any]:
+    """`rope_fields`, for a family that also has the type which keeps a whole head's pairs but turns only the first."""
+    head_dim = config.head_dim
+    given = config.rope_parameters[layer_type]
+    if given["rope_type"] != "proportional":
+        return rope_fields(config, head_dim, layer_type=layer_type)
+    _refuse_unused(given, {"factor"})
+    num_turning = int(given.get("partial_rotary_factor", 1.0) * head_dim // 2)
+    if not 0 <= num_turning <= head_dim // 2 or head_dim % 2:
+        raise ValueError(f"the config's partial_rotary_factor does not suit a {head_dim}-wide head")
+    frequencies = 1 / _periods(given["rope_theta"], head_dim) / given.get("factor", 1.0)
+    frequencies[num_turning:] = 0
+    return {
+        "rope_frequencies": tuple(frequencies.tolist()),
+        "rope_scale": 1.0,
+        "max_positions": config.max_position_embeddings,
+    }
+
+
+def attention_rope(fields: dict[str, Any]) -> dict[str, Any]:
+    """The `AttentionShape` fields for these of a `ModelSpec`."""
+    return {"frequencies": fields["rope_frequencies"], "rope_scale": fields["rope_scale"]}
+
+
 def _periods(theta: float, rotary_dim: int) -> Array:
     """Rounded to fp32 exactly where transformers rounds: by position 8,000, the last bit shows in logprobs."""
     exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / np.float32(rotary_dim or 1)
@@ -102,13 +126,17 @@ def _read_parameters(config: Config, layer_type: str, also_read: tuple[str, ...]
     if rope_type not in _PARAMETERS_BY_TYPE:
         known = ", ".join(_PARAMETERS_BY_TYPE)
         raise ValueError(f"the config's rope_type={rope_type!r} is not supported; these are: {known}")
-    unused = parameters.keys() - _COMMON_PARAMETERS - _FORMULA_PARAMETERS - _PARAMETERS_BY_TYPE[rope_type]
-    for name in sorted(unused - set(also_read)):
-        if parameters[name] != _NEUTRAL_VALUES.get(name):
+    _refuse_unused(parameters, _PARAMETERS_BY_TYPE[rope_type] | set(also_read))
+    return parameters
+
+
+def _refuse_unused(parameters: dict[str, Any], used: set[str]) -> None:
+    rope_type = parameters["rope_type"]
+    for name in sorted(parameters.keys() - _COMMON_PARAMETERS - _FORMULA_PARAMETERS - used):
+        if parameters[name] not in (None, _NEUTRAL_VALUES.get(name)):
             raise ValueError(
                 f"the config's RoPE setting {name}={parameters[name]!r} is not supported with rope_type={rope_type!r}"
             )
-    return parameters
 
 
 def _interpolate(frequencies: Array, factor: float, unscaled: Array) -> Array:

@@ -1,7 +1,7 @@
 """One layer of a decoder. These classes are stored in `manifest.json`, so their fields keep their names."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from logitrt.plugins.attention.shape import AttentionShape
 from logitrt.plugins.delta_net.shape import DeltaNetShape
@@ -87,6 +87,10 @@ class LayerSpec:
     @property
     def mlps(self) -> list[MlpSpec]:
         return [self.mlp, self.shared_mlp] if self.shared_mlp else [self.mlp]
+
+    def with_attention(self, **changes: Any) -> "LayerSpec":
+        assert self.attention
+        return replace(self, attention=replace(self.attention, **changes))
 
     def linear_format(self, module: str) -> LinearFormat:
         return dict(self.formats).get(module, FLOAT)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from logitrt.build.engine.manifest import MANIFEST
-from logitrt.build.families import describe, takes_images
+from logitrt.build.families import describe, has_text_config
 from logitrt.build.weights.mapping import WeightMapping
 from logitrt.build.weights.safetensors_io import read_tensors
 from logitrt.build.weights.tensors import Tensor, common_dtype
@@ -74,7 +74,7 @@ class Checkpoint:
 
 def stated_setting(config: dict[str, Any], name: str) -> Any:
     """What a config.json itself says, or None. A vision-language model's may say it only in its `text_config`."""
-    text_config = config.get("text_config") if takes_images(config) else None
+    text_config = config.get("text_config") if has_text_config(config) else None
     if config.get(name) is None and isinstance(text_config, dict):
         return text_config.get(name)
     return config.get(name)

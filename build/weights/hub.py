@@ -10,7 +10,7 @@ from pathlib import Path
 from logitrt.build.engine.manifest import MANIFEST, is_engine_folder
 from logitrt.build.engine.processor import PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from logitrt.build.engine.tokenizer import NAMED_TEMPLATES, TOKENIZER_CONFIG, TOKENIZER_FILE
-from logitrt.build.families import find_family, takes_images
+from logitrt.build.families import find_family, has_text_config
 from logitrt.build.weights.torch_io import import_torch
 from logitrt.build.weights.weight_files import (
     ADAPTER_CONFIG,
@@ -61,7 +61,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, *, weight
         _, missing = _download(name, revision, _SETTINGS, local_files_only=True)
     has_config = (folder / CONFIG).exists()
     has_adapter = (folder / ADAPTER_CONFIG).exists()
-    if not missing and (has_adapter or (has_config and takes_images(read_json(folder / CONFIG)))):
+    if not missing and (has_adapter or (has_config and has_text_config(read_json(folder / CONFIG)))):
         # With the configs, because the hub client warns when nothing matches.
         _, missing = _download(name, revision, (CONFIG, ADAPTER_CONFIG, *PROCESSOR_FILES, PROCESSOR_TEMPLATE))
     if missing:

@@ -114,7 +114,7 @@ class Piece:
 
     at: int  # the first row, in our weight
     source: Tensor
-    rows: range  # in the source, after it is transposed, or after a stack of matrices is flattened
+    rows: range  # in the source, after it is transposed, or after a stack of matrices is flattened; it may have a step
     transposed: bool = False
     plus_one: bool = False  # for norms that multiply by 1 + their weight
 
@@ -128,7 +128,7 @@ class Piece:
             array = array.T
         elif array.ndim == 3:
             array = array.reshape(-1, array.shape[2])
-        array = array[self.rows.start : self.rows.stop]
+        array = array[self.rows.start : self.rows.stop : self.rows.step]
         return 1 + array.astype(np.float32) if self.plus_one else array
 
 

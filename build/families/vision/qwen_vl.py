@@ -108,7 +108,7 @@ def _qwen3_names(config: Config) -> WeightNames:
 
 
 def _qwen3_moe_names(config: Config) -> WeightNames:
-    decoder = replace(qwen.moe_names(config.text), stacks_may_be_transposed=True)
+    decoder = replace(qwen.moe_names(config.text), stack_layout="either")
     return with_tower_names(decoder, "language_model", _qwen3_tower_names(config))
 
 
