@@ -12,6 +12,7 @@ import numpy as np
 from logitrt.build.adapters.stored import LowRank
 from logitrt.build.families import weight_names
 from logitrt.build.model.spec import ModelSpec
+from logitrt.build.weights.formats.specs import without_formats
 from logitrt.build.weights.mapping import WeightMapping
 from logitrt.build.weights.tensors import ConvertedTensor, Piece, ShapeError, Tensor, UnknownWeightError
 from logitrt.utils.arrays import DTYPES
@@ -23,8 +24,8 @@ class Placed(NamedTuple):
 
 
 def in_floats(spec: ModelSpec) -> ModelSpec:
-    """The model as an adapter sees it: with no 4-bit layout, and with an lm_head that can change alone."""
-    return replace(spec, four_bit_group=0, four_bit_reordered=False, tied_head=False)
+    """The model as an adapter sees it: with no quantised matrix, and with an lm_head that can change alone."""
+    return replace(without_formats(spec), tied_head=False)
 
 
 def place_tensors(spec: ModelSpec, config: dict[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, list[Piece]]:

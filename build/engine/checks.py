@@ -5,12 +5,16 @@ from dataclasses import is_dataclass
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from logitrt.build.model.layer_checks import impossible_fields, impossible_layers
 from logitrt.build.model.layer_weights import NormPlace
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.model.stages import weight_dtype
 from logitrt.build.model.stored import field_types, item_types
 from logitrt.build.model.vision_spec import VisionSpec
+from logitrt.build.weights.formats.specs import with_formats, without_formats
 from logitrt.build.weights.safetensors_io import StoredTensor
+from logitrt.plugins.gemm.formats import LinearFormat
+from logitrt.utils.arrays import DTYPES
 
 _LARGEST_INTEGER = 2**31 - 1
 _LARGEST_FLOAT = 3.4e38  # float32's
@@ -67,20 +71,29 @@ def impossible_settings(spec: ModelSpec) -> Iterator[str]:
         "rope_axes": len(spec.rope_axes) in (0, len(spec.rope_frequencies)) and set(spec.rope_axes) <= {0, 1, 2},
         "num_deepstack_layers": spec.num_deepstack_layers == num_deepstack_projectors < spec.num_layers,
     }
-    yield from _impossible(spec, is_possible)
+    yield from impossible_fields(spec, is_possible)
+    yield from impossible_layers(spec)
+    yield from _impossible_formats(spec)
     if vision := spec.vision:
         is_possible = {
             "norm_eps": vision.norm_eps >= 0,
             "output_size": vision.output_size == spec.hidden_size,
             "image_size": not vision.image_size or vision.image_size // vision.patch_size == vision.positions_per_side,
         }
-        yield from (f"the vision tower's {problem}" for problem in _impossible(vision, is_possible))
+        yield from (f"the vision tower's {problem}" for problem in impossible_fields(vision, is_possible))
 
 
-def _impossible(spec: ModelSpec | VisionSpec, is_possible: Mapping[str, bool]) -> Iterator[str]:
-    for name, possible in is_possible.items():
-        if not possible:
-            yield f"{name} cannot be {getattr(spec, name)!r:.80}"
+def _impossible_formats(spec: ModelSpec) -> Iterator[str]:
+    if not spec.layer_specs:
+        return
+    plain = without_formats(spec)  # an impossible format has no shapes
+    # These are the linears that may have a format at all.
+    allowed = with_formats(plain, lambda linear: LinearFormat("fp8", 128))
+    for index, layer in enumerate(spec.layer_specs):
+        for module, held_as in layer.formats:
+            is_allowed = allowed.layer(index).linear_format(module).is_packed
+            if not is_allowed or not held_as.is_possible(plain.linears[f"layers.{index}.{module}"].inputs):
+                yield f"in layer {index}, {module!r:.80} cannot have the format {held_as!r:.80}"
 
 
 def mismatched_weights(spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> Iterator[str]:
@@ -101,4 +114,4 @@ def mismatched_weights(spec: ModelSpec, weights: Mapping[str, StoredTensor]) -> 
 
 def _integer_type(dtype: str) -> str | None:
     """None for a floating-point type, any of which will do."""
-    return None if "float" in dtype else dtype
+    return None if dtype in DTYPES else dtype

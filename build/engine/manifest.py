@@ -18,7 +18,8 @@ WEIGHTS = "weights.safetensors"
 # A folder has the oldest format that can hold it, so that older releases go on opening what they can run.
 TEXT_FORMAT = 1
 VISION_FORMAT = 2  # adds a vision tower and the processor's files, and changes nothing else
-NEWEST_FORMAT = VISION_FORMAT
+LAYERED_FORMAT = 3  # adds a spec for each layer, with the formats of its linears
+NEWEST_FORMAT = LAYERED_FORMAT
 
 
 def is_engine_folder(folder: Path) -> bool:
@@ -62,11 +63,16 @@ class Manifest:
             return {"model_type": "gpt_neox"}
         return {"model_type": "llama"}
 
+    @property
+    def format_version(self) -> int:
+        if self.spec.layer_specs:
+            return LAYERED_FORMAT
+        return VISION_FORMAT if self.spec.vision else TEXT_FORMAT
+
     def write(self, folder: Path) -> None:
         content = {each.name: getattr(self, each.name) for each in fields(self)}
         content["spec"] = self.spec.to_json()
-        version = VISION_FORMAT if self.spec.vision else TEXT_FORMAT
-        document = {"format_version": version, **content, "checksum": _checksum(content)}
+        document = {"format_version": self.format_version, **content, "checksum": _checksum(content)}
         (folder / MANIFEST).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
@@ -129,7 +135,7 @@ def _read_content(folder: Path) -> dict[str, Any]:
             f"the engine folder {folder} has format_version {version}, which is newer than this logitrt reads "
             f"({NEWEST_FORMAT}); upgrade logitrt or build it again"
         )
-    if version not in (TEXT_FORMAT, VISION_FORMAT):
+    if version not in (TEXT_FORMAT, VISION_FORMAT, LAYERED_FORMAT):
         raise damaged(folder, f"{MANIFEST} has format_version {version!r}")
     checksum = content.pop("checksum", None)
     if checksum != _checksum(content):

@@ -28,7 +28,7 @@ from logitrt.build.families.hf_config import model_type_of, read_config
 from logitrt.build.families.registry import FAMILIES, Family, WeightNames
 from logitrt.build.model.layer_checks import impossible_layers
 from logitrt.build.model.spec import ModelSpec
-from logitrt.build.weights.quantization import read_quantization
+from logitrt.build.weights.quantization import FourBitQuantization, read_quantization
 
 _VISION_SETTINGS = ("vision_config", "visual", "img_processor", "mm_vision_tower")
 
@@ -81,7 +81,9 @@ def describe(fields: dict[str, Any]) -> ModelSpec:
         raise ValueError(f"config.json has a missing or impossible value: {error!r}") from None
     if problem:
         raise ValueError(f"config.json has an impossible value: {problem}")
-    if quantization := read_quantization(config.get("quantization_config")):
+    quantization = read_quantization(config.get("quantization_config"))
+    # Only the tensors say which linears are quantised. But a plain model in AWQ or GPTQ is stored without `layer_specs`.
+    if isinstance(quantization, FourBitQuantization) and not spec.layer_specs:
         group = quantization.stored_group(spec.hidden_size, spec.attended_size, *(mlp.size for mlp in spec.mlps))
         is_scaled = quantization.method == "awq" and "activation" in weight_names(fields).modules
         spec = replace(

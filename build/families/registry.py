@@ -11,6 +11,9 @@ from logitrt.build.model.spec import ModelSpec
 Describe = Callable[[Config], ModelSpec]
 # The modules of a tuple are concatenated along their outputs, and {} stands for each expert's index.
 Modules = str | tuple[str, ...] | Layout
+# A plain stack of experts is [experts, outputs, inputs], and a transposed one [experts, inputs, outputs]. Where it is
+# interleaved, the outputs are a gate and an up by turns.
+StackLayout = Literal["plain", "either", "transposed_and_interleaved"]
 _STACKS = {"up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_proj"}
 
 
@@ -38,9 +41,7 @@ class WeightNames:
     parameters: Mapping[str, str] = field(default_factory=dict)  # tensors that are no module's weight, by our module
     # In memory, transformers holds all of a layer's experts in one tensor, and it can save them so.
     stacks: Mapping[str, str] = field(default_factory=_STACKS.copy)
-    # A plain stack is [experts, outputs, inputs]. The last kind is [experts, inputs, outputs], its outputs are a gate
-    # and an up by turns, and it has a stack of biases too.
-    stack_layout: Literal["plain", "either", "transposed_and_interleaved"] = "plain"
+    stack_layout: StackLayout = "plain"
     lm_heads: tuple[str, ...] = ("lm_head",)  # the names that the lm_head may have
     transposed: bool = False  # layer matrices are [inputs, outputs]
     interleaved_rope: bool = False  # in latent attention, RoPE rotates adjacent dimensions as a pair

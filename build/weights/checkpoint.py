@@ -54,8 +54,10 @@ class Checkpoint:
         mapping = WeightMapping(spec, self.config, tensors, dequantise=dequantise)
         self.spec = mapping.spec
         self.pieces = mapping.pieces
-        # What the model was saved in. A 4-bit layer does not show that.
-        typical = self.pieces["embedding.weight" if spec.four_bit_group else "layers.0.qkv.weight"]
+        # What the model was saved in. A quantised layer does not show that.
+        first_linear = next(name for name in spec.linears if name.startswith("layers."))
+        is_quantised = self.config.get("quantization_config") is not None
+        typical = self.pieces["embedding.weight" if is_quantised else f"{first_linear}.weight"]
         self.stored_dtype = common_dtype(piece.dtype for piece in typical)
 
     def stop_settings(self) -> tuple[list[int], list[str]]:
@@ -73,7 +75,7 @@ class Checkpoint:
 
 
 def stated_setting(config: dict[str, Any], name: str) -> Any:
-    """What a config.json itself says, or None. A vision-language model's may say it only in its `text_config`."""
+    """What a config.json itself says, or None. A multimodal model's may say it only in its `text_config`."""
     text_config = config.get("text_config") if has_text_config(config) else None
     if config.get(name) is None and isinstance(text_config, dict):
         return text_config.get(name)

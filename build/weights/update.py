@@ -9,6 +9,7 @@ from typing import TypeAlias
 from logitrt.build.adapters.source import open_source
 from logitrt.build.engine.folder import EngineFolder
 from logitrt.build.engine.manifest import Manifest, is_engine_folder
+from logitrt.build.model.layer_spec import LayerSpec
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.model.stages import weight_dtype
 from logitrt.build.model.vision_spec import VisionSpec
@@ -19,6 +20,7 @@ from logitrt.build.weights.tensors import Piece, check_finite, common_dtype, rea
 from logitrt.utils.arrays import DTYPES, Array
 
 Update: TypeAlias = Mapping[str, list[Piece]]  # by our weights' names; rows that no piece covers stay as they are
+_Spec: TypeAlias = ModelSpec | VisionSpec | LayerSpec
 
 
 def full_update(weights: Mapping[str, StoredTensor]) -> Update:
@@ -56,12 +58,15 @@ def _read_folder(path: str | os.PathLike[str]) -> tuple[ModelSpec, Update]:
     return checkpoint.spec, checkpoint.pieces
 
 
-def _check_same_model(new: ModelSpec | VisionSpec, running: ModelSpec | VisionSpec, part: str = "") -> None:
+def _check_same_model(new: _Spec, running: _Spec, part: str = "") -> None:
     for field in fields(running):
         new_value = getattr(new, field.name)
         old_value = getattr(running, field.name)
         if isinstance(new_value, VisionSpec) and isinstance(old_value, VisionSpec):
             _check_same_model(new_value, old_value, "the vision tower's ")
+        elif field.name == "layer_specs" and isinstance(new, ModelSpec) and isinstance(running, ModelSpec):
+            for index, layers in enumerate(zip(new.layers, running.layers, strict=True)):
+                _check_same_model(*layers, f"layer {index}'s ")
         elif new_value != old_value:
             raise ValueError(
                 f"the new weights are for another model: {part}{field.name} is {new_value!r:.80}, not {old_value!r:.80}"
@@ -77,7 +82,7 @@ def checkpoint_names(manifest: Manifest, name: str, rows: Array) -> list[str]:
         if rows[at : at + num_rows].any():
             hf_names.append(hf_name)
         at += num_rows
-    return hf_names
+    return list(dict.fromkeys(hf_names))
 
 
 def is_partial(update: Update, weights: Mapping[str, StoredTensor]) -> bool:

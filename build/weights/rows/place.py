@@ -10,6 +10,7 @@ class Place:
 
     def __init__(self, names: WeightNames, spec: ModelSpec, name: str) -> None:
         *layer, self.module = name.split(".")
+        self.name = name
         self._names = names
         self._spec = spec
         self._index = int(layer[1]) if layer else 0
