@@ -82,7 +82,7 @@ def describe(fields: dict[str, Any]) -> ModelSpec:
     if problem:
         raise ValueError(f"config.json has an impossible value: {problem}")
     quantization = read_quantization(config.get("quantization_config"))
-    # Only the tensors say which linears are quantised. But a plain model in AWQ or GPTQ is stored without `layer_specs`.
+    # The tensors say which linears are quantised. Only a plain model in AWQ or GPTQ has that in its own fields.
     if isinstance(quantization, FourBitQuantization) and not spec.layer_specs:
         group = quantization.stored_group(spec.hidden_size, spec.attended_size, *(mlp.size for mlp in spec.mlps))
         is_scaled = quantization.method == "awq" and "activation" in weight_names(fields).modules

@@ -21,5 +21,7 @@ def olmo3(config: Config) -> ModelSpec:
     windows = window_fields(config, by_layer=True)
     ropes = [rope_fields(config, head_dim_of(config), layer_type=kind) for kind in config.layer_types]
     longest = max(ropes, key=lambda rope: rope["max_positions"])
-    spec = like_llama(config, norm_places=("output",), qk_norm="whole", **attention_biases(config), **windows, **longest)
+    spec = like_llama(
+        config, norm_places=("output",), qk_norm="whole", **attention_biases(config), **windows, **longest
+    )
     return spec.with_layers(lambda index, layer: layer.with_attention(**attention_rope(ropes[index])))

@@ -51,7 +51,9 @@ def _reads_matching_cache(spec: ModelSpec, index: int, layer: LayerSpec) -> bool
         return False
     writer = spec.layer(layer.kv_layer).attention
     same = ("kv_heads", "head_dim", "window", "latent_dim")
-    return bool(writer and not writer.reads_only) and all(getattr(writer, name) == getattr(reader, name) for name in same)
+    return bool(writer and not writer.reads_only) and all(
+        getattr(writer, name) == getattr(reader, name) for name in same
+    )
 
 
 def _has_matching_latent(layer: LayerSpec) -> bool:
