@@ -67,7 +67,7 @@ def _has_matching_latent(layer: LayerSpec) -> bool:
 def _attention_problems(attention: AttentionShape) -> Iterator[str]:
     yield from _not_positive(attention, "heads", "kv_heads", "head_dim")
     rope_dim = 2 * len(attention.frequencies)
-    is_plain_latent = attention.kv_heads == 1 and not attention.reads_only and not attention.qk_norm
+    is_plain_latent = attention.latent_dim > 0 and not attention.reads_only and not attention.qk_norm
     is_possible = {
         "kv_heads": attention.heads % attention.kv_heads == 0,
         "frequencies": rope_dim <= attention.head_dim,
@@ -77,9 +77,7 @@ def _attention_problems(attention: AttentionShape) -> Iterator[str]:
         "qk_norm": attention.qk_norm in (None, "head", "whole"),
         "norm_eps": attention.norm_eps >= 0,
         "rope_axes": len(attention.rope_axes) in (0, rope_dim // 2) and set(attention.rope_axes) <= {0, 1, 2},
-        "query_growth_period": not attention.query_growth or attention.query_growth_period > 0,
-        "latent_dim": not attention.latent_dim
-        or (is_plain_latent and 0 < attention.latent_dim == attention.head_dim - rope_dim),
+        "latent_dim": attention.latent_dim == 0 or is_plain_latent,
     }
     yield from impossible_fields(attention, is_possible)
 

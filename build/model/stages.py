@@ -188,7 +188,9 @@ def _finishing_structure(spec: ModelSpec, index: int) -> Hashable:
         return None
     layer = spec.layer(index)
     # RoPE, the window and the like belong to attention alone.
-    attention = layer.attention and replace(layer.attention, frequencies=(), rope_scale=1.0, window=0)
+    attention = layer.attention
+    if attention and not attention.latent_dim:  # whose frequencies say how wide its heads are
+        attention = replace(attention, frequencies=(), rope_scale=1.0, window=0)
     return replace(layer, attention=attention, attention_scale=1.0, kv_layer=None)
 
 
