@@ -6,6 +6,7 @@ from logitrt.build.engine.manifest import Manifest
 from logitrt.build.model.spec import ModelSpec
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.kv_cache.sizing import PoolSizes, divide_budget
+from logitrt.runtime.kv_cache.states import MIN_STATE_SLOTS
 
 DEFAULT_MAX_BATCH_SIZE = 256
 DEFAULT_MEMORY_FRACTION = 0.9
@@ -78,10 +79,10 @@ class EngineOptions:
         if self.memory_fraction <= DEFAULT_MEMORY_FRACTION:
             kept_free = min(headroom, free_bytes // 2)
             budget = min(budget, free_bytes - kept_free)
-        if budget < sizes.whole_token_bytes + sizes.state_bytes:
+        if budget < sizes.whole_token_bytes + MIN_STATE_SLOTS * sizes.state_bytes:
             amounts = f"{free_bytes / 2**20:,.0f} MiB are free after loading the weights"
             if sizes.state_bytes:
-                amounts += f", and one sequence's recurrent state takes {sizes.state_bytes / 2**20:,.1f} MiB"
+                amounts += f", and recurrent states need {MIN_STATE_SLOTS * sizes.state_bytes / 2**20:,.1f} MiB"
             raise MemoryError(
                 f"no memory is left for the K/V pool ({amounts}); free some, or raise free_gpu_memory_fraction"
             )

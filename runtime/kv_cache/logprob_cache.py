@@ -12,6 +12,11 @@ _MAX_STALE_SLOTS = 2**16
 _START = np.dtype(f"V{4 * START_WORDS}")  # a record's first words as one item, which NumPy scatters much faster
 
 
+def can_be_cached(logprob_spec: LogprobSpec) -> bool:
+    """Whether an entry can hold all that it asks for."""
+    return logprob_spec == LogprobSpec(top=logprob_spec.top) and logprob_spec.top <= STORED_TOP
+
+
 class LogprobCache:
     """One entry of fixed size for each K/V slot.
 
@@ -41,8 +46,7 @@ class LogprobCache:
 
     def count_cached(self, slots: Array, logprob_spec: LogprobSpec) -> int:
         """How many of `slots`, from the first on, have an entry with all that `logprob_spec` asks for."""
-        asks_only_for_top = logprob_spec == LogprobSpec(top=logprob_spec.top)
-        if not len(slots) or not asks_only_for_top or logprob_spec.top > STORED_TOP:
+        if not len(slots) or not can_be_cached(logprob_spec):
             return 0
         self._reset_stale()
         is_missing = self._levels.take(slots) <= logprob_spec.top

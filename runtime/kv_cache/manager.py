@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from logitrt.plugins.logprobs.records import LogprobSpec
+from logitrt.runtime.kv_cache.hybrid import Carry, HybridCache
 from logitrt.runtime.kv_cache.logprob_cache import LogprobCache
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle, RadixTree
 from logitrt.runtime.messages import ExtraKeys
@@ -21,9 +22,13 @@ class KVCacheManager:
     A sequence goes through `match_prefix`, `resume_position`, `allocate` and `release`. Its known tokens enter the tree
     as soon as they have slots, so that the rest of the same step can share them. Its generated tokens get private
     slots, and enter the tree in one run at its end. Without `reuse` the tree stays empty, and every slot is private.
+
+    `hybrid` has what other kinds of layer cache for a token, under the token's slot. It goes with the slot.
     """
 
-    def __init__(self, num_slots: int, *, reuse: bool = True) -> None:
+    def __init__(self, num_slots: int, *, reuse: bool = True, hybrid: HybridCache | None = None) -> None:
+        self.hybrid = hybrid
+        self._windows = hybrid.windows if hybrid else None
         self.num_slots = num_slots
         self.reuse = reuse
         self.num_loaded_logprobs = 0
@@ -35,11 +40,23 @@ class KVCacheManager:
         self._logprobs = LogprobCache(self.num_slots)
         self._free = as_ints(np.arange(self.num_slots))  # a stack, whose top is at `_num_taken`
         self._num_taken = 0
+        if self.hybrid:
+            self.hybrid.clear()
 
     @property
     def num_available(self) -> int:
         """Slots that are free, or can be evicted."""
         return self.num_slots - self._num_taken + self._tree.num_evictable
+
+    def can_decode(self, count: int) -> bool:
+        """Whether every pool has a slot for this many new tokens."""
+        return count <= self.num_available and (self._windows is None or count <= self._windows.num_available)
+
+    def can_hold(self, length: int, num_spare: int) -> bool:
+        """Whether every pool has room for a sequence that shares nothing, and for `num_spare` tokens more."""
+        if self._windows and min(length, self._windows.window) + num_spare > self._windows.num_available:
+            return False
+        return length + num_spare <= self.num_available
 
     def match_prefix(self, tokens: Ints, extra_keys: ExtraKeys | None = None) -> CacheHandle:
         """Returns a handle that holds the longest cached prefix of `tokens`."""
@@ -72,7 +89,7 @@ class KVCacheManager:
 
         Cached positions are skipped, with two exceptions. The last position is always computed, for its logits. And
         the tokens from `first_scored` to `stop_scored` need records: if one has none stored, the position before it
-        is computed again.
+        is computed again. `HybridCache.locate` may then move the position further back.
         """
         num_cached = len(handle.slots)
         position = num_cached if num_cached < end else end - 1
@@ -118,6 +135,8 @@ class KVCacheManager:
         stop = self._num_taken
         self._num_taken = stop - len(slots)
         self._free[self._num_taken : stop] = slots
+        if self.hybrid:
+            self.hybrid.forget(slots)
 
     def add_generated(self, handle: CacheHandle, tokens: Ints, slots: Ints) -> None:
         """Appends generated tokens to a handle whose own tokens all have slots, and takes their private slots back.
@@ -131,6 +150,8 @@ class KVCacheManager:
         handle.tokens = handle.tokens + tokens
         self.match_more(handle)
         num_duplicates = len(handle.slots) - num_before  # another sequence has cached these already
+        if self._windows and num_duplicates:
+            self._windows.hand_over(as_array(slots[:num_duplicates]), as_array(handle.slots[num_before:]))
         self._tree.insert(handle, slots[num_duplicates : len(tokens)])
         self.rollback(slots[:num_duplicates] + slots[len(tokens) :])
 
@@ -171,13 +192,19 @@ class KVCacheManager:
         self.num_loaded_logprobs += len(slots)
         return self._logprobs.read(slots, logprob_spec.top)
 
-    def check_integrity(self, handles: Sequence[CacheHandle], private_slots: Ints) -> None:
+    def check_integrity(
+        self, handles: Sequence[CacheHandle], private_slots: Ints, carries: Sequence[Carry] = ()
+    ) -> None:
         """Raises `AssertionError` unless these, which are all that is held, account for the cache's state."""
         self._tree.check_integrity(handles)
-        owned = self._free[self._num_taken :] + private_slots
+        in_tree = array("i")
         for node in self._tree.nodes():
-            owned += node.slots
+            in_tree += node.slots
+        in_use = in_tree + private_slots
         if not self.reuse:
             for handle in handles:
-                owned += handle.slots
+                in_use += handle.slots
+        owned = in_use + self._free[self._num_taken :]
         assert sorted(owned) == list(range(self.num_slots)), "a slot is lost, or has two owners"
+        if self.hybrid:
+            self.hybrid.check_integrity(carries, set(in_tree), set(in_use))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from logitrt.runtime.backends.base import Limits
+from logitrt.runtime.kv_cache.states import MIN_STATE_SLOTS
 
 _TOKENS_PER_STATE = 256  # a state slot is wanted for about this many tokens of the pool
 _STATES_PER_ROW = 4  # at most: a running sequence's own, and snapshots
@@ -32,7 +33,7 @@ def _fit(budget: int, item_bytes: int, wanted: int) -> int:
 
 
 def divide_budget(requested: Limits, budget: int, sizes: PoolSizes) -> Limits:
-    """`budget` must hold one token and one state."""
+    """`budget` must hold one token and `MIN_STATE_SLOTS` states."""
     state_slots = _count_states(requested, budget, sizes)
     budget -= state_slots * sizes.state_bytes
     kv_tokens = _fit(budget, sizes.whole_token_bytes, requested.kv_tokens)
@@ -57,7 +58,8 @@ def _count_states(requested: Limits, budget: int, sizes: PoolSizes) -> int:
         return 0
     wanted = min(requested.kv_tokens // _TOKENS_PER_STATE, _STATES_PER_ROW * requested.max_batch_size)
     share = max(budget // 2, budget - requested.kv_tokens * sizes.whole_token_bytes)
-    return max(1, _fit(share, sizes.state_bytes, max(wanted, _FEWEST_WANTED_STATES)))
+    share = min(share, budget - sizes.whole_token_bytes)
+    return max(MIN_STATE_SLOTS, _fit(share, sizes.state_bytes, max(wanted, _FEWEST_WANTED_STATES)))
 
 
 def _count_window_tokens(requested: Limits, budget: int, sizes: PoolSizes) -> int:

@@ -4,7 +4,8 @@ Groups take turns, and a turn is an equal share of the step. At most one sequenc
 two could each hold the slots that the other needs. While others wait it gets half of each step, and the other half goes
 to sequences that fit there whole. A token of a generating sequence takes a whole step, so steps are shorter while one
 of those shares the engine with another group. Images may end a chunk sooner or later: see `ImageBudget`.
-A group whose adapter has no slot is passed over, and holds up nobody: see `AdapterSlots`.
+A group whose adapter has no slot is passed over, and holds up nobody: see `AdapterSlots`. So is a sequence that
+waits a step for a snapshot of a recurrent state.
 """
 
 import itertools
@@ -13,9 +14,11 @@ from operator import attrgetter
 
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.backends.image_features import ImageFeatures
+from logitrt.runtime.kv_cache.hybrid import HybridChunk, Resume
 from logitrt.runtime.kv_cache.manager import KVCacheManager
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle
 from logitrt.runtime.scheduler.adapters.slots import AdapterSlots, Waiter
+from logitrt.runtime.scheduler.hybrid.snapshots import PROMPT_END_MARGIN, choose_snapshots
 from logitrt.runtime.scheduler.images.budget import ImageBudget
 from logitrt.runtime.scheduler.pacing import Pacer
 from logitrt.runtime.scheduler.request_table import RequestTable
@@ -40,6 +43,7 @@ class Prefills:
     score_parts: list[ScorePart] = field(default_factory=list)
     admitted: list[int] = field(default_factory=list)  # the requests that start in this step
     skipped: set[int] = field(default_factory=set)  # the groups that get no more of it
+    passed_over: list[int] = field(default_factory=list)  # the requests that wait for a snapshot of this step
     max_skipped: int = _MAX_SKIPPED_GROUPS
 
     @property
@@ -64,6 +68,7 @@ class Admission:
         self._adapters = adapters
         self._limits = limits
         self._kv_cache = kv_cache
+        self._hybrid = kv_cache.hybrid
         self._table = table
         self._counters = counters
         self.pacer = Pacer(limits)
@@ -83,7 +88,7 @@ class Admission:
         if len(sizes) == len(self._table.running) or not (self.waiting.groups or self.scores.queue.groups):
             return None
         largest_size = max(sizes.values())
-        if self.scores.next_length + len(self._table.running) > self._kv_cache.num_available and self.scores.queue:
+        if self.scores.queue and not self._kv_cache.can_hold(self.scores.next_length, len(self._table.running)):
             return self._table.newest_of_largest_group()
 
         groups = itertools.islice(self.waiting.groups.values(), self._limits.max_batch_size + 1)
@@ -98,19 +103,25 @@ class Admission:
         return self._table.newest_of_largest_group()
 
     def schedule(self, budget: int, step_number: int) -> Prefills:
+        """Call `end_step` once the step's inputs are built."""
         paced_size = self.pacer.prefill_tokens(self._needs_short_steps())
         paced_budget = min(budget, paced_size)
         prefills = Prefills(step_number, paced_size, paced_budget, reserve=budget - paced_budget)
         self.images.start_step(paced_size, budget)
         if self._adapters.is_awaited:
             self._adapters.keep_in_line(_needs_adapter)
-        has_scoring = not self.scores.idle
         has_room = not budget or self._continue_begun(prefills)
         while has_room and prefills.budget > 0 and len(prefills.skipped) < prefills.max_skipped:
             has_room = self._take_turn(prefills) and not self.images.is_blocked
-        if has_scoring:
-            self.scores.end_step()
         return prefills
+
+    def end_step(self, prefills: Prefills) -> None:
+        if not self.scores.idle:
+            self.scores.end_step()
+        if self._hybrid:
+            self._hybrid.end_step()
+            for request_id in reversed(prefills.passed_over):
+                self.waiting.move_in_group(request_id, to_front=True)
 
     def _needs_short_steps(self) -> bool:
         """Groups that only score still fill whole steps between them."""
@@ -197,7 +208,7 @@ class Admission:
             return True
         # One that waits for slots holds up the rest, so that no later one takes what it is waiting for.
         prefills.skipped.add(group.id)
-        return self._whole_only
+        return self._whole_only or self.scores.awaits_snapshot
 
     def _add_score_part(self, prefills: Prefills, progress: ScoreProgress, turn: ScoreTurn) -> bool:
         """Returns whether there was room for all that the turn allows."""
@@ -220,6 +231,9 @@ class Admission:
                 break
             room = self._room(prefills)
             if not self._admit(prefills, sequence, room):
+                if sequence.request.id in prefills.passed_over:
+                    self._pass_over(prefills, group)
+                    return True
                 # Only a group with nothing running holds up the rest, so that none takes the slots that it waits for.
                 prefills.skipped.add(group.id)
                 return self._whole_only or group.id in self._table.group_sizes
@@ -228,6 +242,14 @@ class Admission:
             if not group.items or prefills.budget <= budget_at_end:
                 break
         return True
+
+    def _pass_over(self, prefills: Prefills, group: Group[Sequence]) -> None:
+        """Lets the rest of the group go before its first, so that one step computes many prompts that have `n` > 1."""
+        assert self._hybrid
+        self.waiting.move_in_group(group.first.request.id, to_front=False)
+        has_rows = len(prefills.passed_over) < len(self._table.free_indices)
+        if group.first.request.id in prefills.passed_over or not has_rows or not self._hybrid.can_work_ahead:
+            prefills.skipped.add(group.id)
 
     def _admit(self, prefills: Prefills, sequence: Sequence, room: int) -> bool:
         request = sequence.request
@@ -238,7 +260,8 @@ class Admission:
             spare_slots = self.scores.next_length
         handle = self._kv_cache.match_prefix(sequence.tokens, sequence.extra_keys)
         is_too_long = (self._whole_only or sequence.images) and not self._has_room(prefills, sequence, handle, room)
-        if is_too_long or not self._fits(sequence, handle, spare_slots):
+        lacks_state = self._hybrid and not self._has_state(prefills, sequence, handle)
+        if lacks_state or is_too_long or not self._fits(sequence, handle, spare_slots):
             self._kv_cache.release(handle)
             return False
 
@@ -253,9 +276,20 @@ class Admission:
             prefills.admitted.append(request.id)
         return True
 
+    def _has_state(self, prefills: Prefills, sequence: Sequence, handle: CacheHandle) -> bool:
+        """Whether this step can give it a state to start from, and a slot to keep its own in."""
+        assert self._hybrid
+        if not self._hybrid.states:
+            return True
+        if not self._locate(sequence, handle).is_pending:
+            return self._hybrid.can_carry(sequence.carry)
+        if sequence.request.id not in prefills.passed_over:
+            prefills.passed_over.append(sequence.request.id)
+        return False
+
     def _has_room(self, prefills: Prefills, sequence: Sequence, handle: CacheHandle, room: int) -> bool:
         """For its first chunk, or for all of it if no sequence may begin."""
-        start = self._start_of(sequence, handle)
+        start = self._locate(sequence, handle).start if self._hybrid else self._start_of(sequence, handle)
         stop = min(sequence.prefill_end, start + room)
         if sequence.images:
             stop = self.images.chunk_stop(sequence.images, start, stop, prefills.step_room)
@@ -264,7 +298,16 @@ class Admission:
     def _fits(self, sequence: Sequence, handle: CacheHandle, spare_slots: int = 0) -> bool:
         """Its whole prefill must fit, with a slot to spare for every other sequence, or it would soon be preempted."""
         num_needed = sequence.prefill_end - len(handle.slots) + len(self._table.running) + spare_slots
-        return num_needed <= self._kv_cache.num_available
+        if num_needed > self._kv_cache.num_available:
+            return False
+        if not self._limits.window_tokens:
+            return True
+        # The window pool need only hold a full window and a step of it.
+        resume = self._locate(sequence, handle)
+        window = self._limits.window
+        at_most = max(0, window - 1 - resume.start) + self._limits.max_num_tokens
+        num_needed = min(sequence.prefill_end - resume.start, at_most)
+        return num_needed + len(self._table.running) + min(spare_slots, window) <= resume.room
 
     def _would_fit(self, sequence: Sequence) -> bool:
         handle = self._kv_cache.match_prefix(sequence.tokens, sequence.extra_keys)
@@ -281,17 +324,34 @@ class Admission:
             handle, sequence.prefill_end, prompt.logprob_spec, prompt.first_unplanned, prompt.prompt_length
         )
 
+    def _locate(self, sequence: Sequence, handle: CacheHandle) -> Resume:
+        assert self._hybrid
+        return self._hybrid.locate(handle.slots, self._start_of(sequence, handle), sequence.carry)
+
+    def _add_hybrid_chunk(self, sequence: Sequence, resume: Resume, stop: int) -> HybridChunk:
+        assert self._hybrid
+        snapshots = []
+        if self._hybrid.takes_snapshots:
+            group = self.waiting.groups.get(sequence.group_id)
+            branches = (follower.branch_point for follower in group.items.values()) if group else ()
+            snapshots = choose_snapshots(resume, branches, [len(sequence.request.prompt) - PROMPT_END_MARGIN])
+        slots = sequence.cache_handle.slots
+        return self._hybrid.add_chunk(slots, resume, stop, sequence.carry, snapshots, goes_on=True)
+
     def _add_chunk(self, prefills: Prefills, sequence: Sequence, budget: int) -> bool:
         """Adds as long a chunk as the budget allows. Returns False if there is none, or if it was short of slots."""
         handle = sequence.cache_handle
         end = sequence.prefill_end
-        start = max(self._start_of(sequence, handle), sequence.num_computed)
+        resume = self._locate(sequence, handle) if self._hybrid else None
+        start = resume.start if resume else max(self._start_of(sequence, handle), sequence.num_computed)
         first_new = len(handle.slots)
         images = sequence.images
         stop = min(end, start + budget)
         if images:
             stop = self.images.chunk_stop(images, start, stop, prefills.step_room)
         slots_end = first_new + self._kv_cache.num_available
+        if resume:
+            slots_end = min(slots_end, start + resume.room)
         has_slots = stop <= slots_end
         if not has_slots:  # older sequences have taken them since it was admitted
             span = images.span_cut_by(slots_end) if images else None
@@ -307,6 +367,8 @@ class Admission:
         is_last = stop == end
         samples = is_last and sequence.request.max_tokens > 0
         chunk = Chunk(sequence, start, stop, first_new, sequence.num_computed, is_last, samples, record_plan)
+        if resume:
+            chunk.hybrid = self._add_hybrid_chunk(sequence, resume, stop)
 
         if start > sequence.num_computed and not sequence.was_preempted:
             num_skipped = start - sequence.num_computed

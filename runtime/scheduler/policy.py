@@ -12,13 +12,16 @@ import numpy as np
 from logitrt.runtime.backends.base import Limits, LmHeadBatch
 from logitrt.runtime.backends.image_features import ImageFeatures
 from logitrt.runtime.guided.requests import GuidedRequests
+from logitrt.runtime.kv_cache.hybrid import Carry, HybridCache
 from logitrt.runtime.kv_cache.manager import KVCacheManager
 from logitrt.runtime.messages import EngineOutputs, Failure, Finish, Request, ScoreRequest
 from logitrt.runtime.scheduler.adapters.slots import AdapterSlots
-from logitrt.runtime.scheduler.admission import Admission
+from logitrt.runtime.scheduler.admission import Admission, Prefills
 from logitrt.runtime.scheduler.collect_outputs import OutputCollector
+from logitrt.runtime.scheduler.hybrid.batch import add_hybrid_slots
+from logitrt.runtime.scheduler.hybrid.snapshots import BranchFinder
 from logitrt.runtime.scheduler.prepare_inputs import add_adapters, add_images, add_logits_processors, prepare_step
-from logitrt.runtime.scheduler.request_table import RequestTable
+from logitrt.runtime.scheduler.request_table import Decodes, RequestTable
 from logitrt.runtime.scheduler.sequence import Sequence
 from logitrt.runtime.scheduler.stats import Counters
 from logitrt.runtime.scheduler.step import InFlightStep
@@ -34,7 +37,9 @@ class Scheduler:
         self._image_features = image_features
         self.guided = GuidedRequests()
         self._counters = Counters()
-        self._kv_cache = KVCacheManager(limits.kv_tokens, reuse=reuse)
+        self._hybrid = HybridCache(limits, reuse=reuse) if limits.state_slots or limits.window_tokens else None
+        self._branches = BranchFinder()
+        self._kv_cache = KVCacheManager(limits.kv_tokens, reuse=reuse, hybrid=self._hybrid)
         self._adapters = AdapterSlots(limits.max_loras)
         self._table = RequestTable(limits, vocab_size, self._kv_cache, self.guided, self._adapters)
         self._admission = Admission(limits, self._kv_cache, self._table, self._counters, image_features, self._adapters)
@@ -60,6 +65,10 @@ class Scheduler:
             self._scores.add(request, self._outputs)
             return
         sequence = Sequence(request, self.vocab_size, bidirectional_images=self._limits.bidirectional_images)
+        if self._hybrid:
+            sequence.carry = Carry()
+            if self._hybrid.takes_snapshots:
+                sequence.branch_point = self._branches.add(sequence)
         if request.grammar:
             self.guided.add(sequence, request.grammar)
         else:
@@ -87,6 +96,9 @@ class Scheduler:
             for sequence in self.guided.take_ready():
                 self._enqueue(sequence)
 
+        if self._hybrid:
+            self._table.start_step()
+
         while victim := self._admission.victim():
             if self._in_flight:
                 return None  # a sequence cannot be preempted while it is in a step
@@ -94,7 +106,7 @@ class Scheduler:
 
         has_preempted = False
         req_indices = self._table.decodable()
-        while len(req_indices) > self._kv_cache.num_available:
+        while not self._kv_cache.can_decode(len(req_indices)):
             if self._in_flight:
                 return None  # besides, those steps may free slots
             self._free_slots()
@@ -102,6 +114,8 @@ class Scheduler:
             req_indices = self._table.decodable()
         if self.guided.late:
             req_indices = np.setdiff1d(req_indices, list(self.guided.late))
+        if self._limits.state_slots and self.guided.running:
+            req_indices = self._table.protect_guided_states(req_indices)
 
         decodes = None
         if len(req_indices):
@@ -109,10 +123,16 @@ class Scheduler:
         # After a preemption, the slots that it freed are for the decodes alone.
         budget = 0 if has_preempted else self._limits.max_num_tokens - len(req_indices)
         prefills = self._admission.schedule(budget, self._num_steps + 1)
-        if decodes is None and not prefills.chunks and not prefills.score_parts:
-            return self.schedule() if has_preempted else None
+        step = None
+        if decodes or prefills.chunks or prefills.score_parts:
+            step = self._add_step(req_indices, decodes, prefills)
+        self._admission.end_step(prefills)
+        return self.schedule() if step is None and has_preempted else step
 
+    def _add_step(self, req_indices: Array, decodes: Decodes | None, prefills: Prefills) -> InFlightStep:
         step = prepare_step(decodes, prefills.chunks, prefills.score_parts, self._limits.max_seq_len)
+        if self._hybrid and self._table.carries:
+            add_hybrid_slots(step, req_indices, self._table.carries, self._hybrid)
         if self._admission.images.is_used or self._table.rope_shifts:
             add_images(step, decodes, self._table.rope_shifts)
         if self._adapters.is_used:
@@ -227,6 +247,6 @@ class Scheduler:
 
     def check_integrity(self) -> None:
         """Between steps: raises `AssertionError` unless every row and every slot is accounted for."""
-        self._table.check_integrity(self._scores.cache_handles())
+        self._table.check_integrity(self._scores.cache_handles(), self._scores.carries())
         holders = [*self._table.running.values(), self._scores.begun]
         self._adapters.check_integrity(each.request.adapter for each in holders if each and each.request.adapter)

@@ -14,12 +14,16 @@ from logitrt.plugins.logprobs.records import LM_HEAD_ROW, lm_head_row_bytes
 from logitrt.plugins.lora.adapter import NO_ADAPTER
 from logitrt.runtime.backends.base import Limits
 from logitrt.runtime.guided.requests import GuidedRequests
+from logitrt.runtime.kv_cache.hybrid import Carry
 from logitrt.runtime.kv_cache.manager import KVCacheManager
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle
 from logitrt.runtime.messages import Failure, Finish, FinishReason
 from logitrt.runtime.scheduler.adapters.slots import AdapterSlots
+from logitrt.runtime.scheduler.hybrid.decodes import DecodeCarries
 from logitrt.runtime.scheduler.sequence import Chunk, Sequence
 from logitrt.utils.arrays import Array, Ints, as_array, as_ints
+
+_SNAPSHOT_SHARE = 4  # this fraction of the state slots is kept from the sequences that generate
 
 
 class Decodes(NamedTuple):
@@ -30,6 +34,14 @@ class Decodes(NamedTuple):
     slots: Array
     first_cells: Array  # where each sequence's row starts in the slot table
     lm_head_rows: Array  # a copy, without its `logits_index` and `position`
+
+
+def _count_rows(limits: Limits) -> int:
+    """Each row can count on a state slot, and so can one sequence that is only scored."""
+    num_rows = min(limits.max_batch_size, limits.max_num_tokens)
+    if not limits.state_slots:
+        return num_rows
+    return min(num_rows, limits.state_slots - max(1, limits.state_slots // _SNAPSHOT_SHARE))
 
 
 class RequestTable:
@@ -46,7 +58,8 @@ class RequestTable:
         self.rope_shifts: dict[int, int] = {}  # of those that decode after an image with a grid, by `req_index`
         self._finished: list[Sequence] = []  # still among `running`, until they are released
 
-        num_rows = min(limits.max_batch_size, limits.max_num_tokens)
+        num_rows = _count_rows(limits)
+        self.carries = DecodeCarries(kv_cache.hybrid, num_rows) if kv_cache.hybrid else None
         self.free_indices = list(reversed(range(num_rows)))
         self._request_ids = np.zeros(num_rows, np.int64)
         self._num_allocated = np.zeros(num_rows, np.int64)  # positions that have a slot
@@ -95,6 +108,8 @@ class RequestTable:
         request = sequence.request
         index = sequence.req_index
         sequence.is_decoding = True
+        if self.carries:
+            self.carries.add(index, sequence.carry)
         self._request_ids[index] = request.id
         self._num_allocated[index] = sequence.prefill_end
         self._num_tokens[index] = sequence.prefill_end
@@ -110,11 +125,36 @@ class RequestTable:
         """The `req_index` of each sequence that has a decode left to schedule."""
         return (self._num_allocated < self._last_positions).nonzero()[0]
 
+    def start_step(self) -> None:
+        """Only with `carries`."""
+        assert self.carries
+        req_indices = self.decodable()
+        self.carries.start_step(req_indices, self._num_allocated[req_indices])
+
+    def protect_guided_states(self, req_indices: Array) -> Array:
+        """Returns those of the decodes that may run.
+
+        A decode is called off if its bitmask is late, and a recurrent state cannot be taken back. So a sequence whose
+        bitmask has yet to come keeps its old state too. If no slot can be spared for that, it waits for the bitmask.
+        """
+        assert self.carries
+        waiting = []
+        for req_index, matcher in self._guided.matchers_of(req_indices).items():
+            has_last_token = self._num_tokens[req_index] > self._num_allocated[req_index]
+            if (has_last_token and matcher.job.done()) or self.carries.back_up_state(req_index):
+                continue
+            waiting.append(req_index)
+            if has_last_token:
+                self._guided.late[req_index] = matcher.job
+        return np.setdiff1d(req_indices, waiting) if waiting else req_indices
+
     def allocate_decodes(self, req_indices: Array, step_number: int) -> Decodes:
         positions = self._num_allocated[req_indices]
         slots = as_array(self._kv_cache.allocate_private(len(req_indices)))
         first_cells = req_indices * self._row_length
         self._slots[first_cells + positions] = slots
+        if self.carries:
+            self.carries.allocate(req_indices, positions, slots)
         self._num_allocated[req_indices] = positions + 1
         self._last_steps[req_indices] = step_number
         lm_head_rows = self._lm_head_rows.take(req_indices).view(LM_HEAD_ROW)
@@ -123,6 +163,8 @@ class RequestTable:
     def rollback_decodes(self, req_indices: Array) -> None:
         """Takes back the latest decode of each, so that its position is scheduled again."""
         self._num_allocated[req_indices] -= 1
+        if self.carries:
+            self.carries.rollback(req_indices, self._num_allocated[req_indices])
         cells = req_indices * self._row_length + self._num_allocated[req_indices]
         self._kv_cache.rollback(as_ints(self._slots[cells]))
 
@@ -207,6 +249,8 @@ class RequestTable:
             if slots := self._generated_slots(sequence):
                 tokens = self._generated_tokens(sequence)[: len(slots)]
                 self._kv_cache.add_generated(sequence.cache_handle, tokens, slots)
+        if self.carries:
+            self._release_carry(sequence)
         sequence.is_decoding = False
         self._kv_cache.release(sequence.cache_handle)
         if request.adapter:
@@ -217,6 +261,13 @@ class RequestTable:
         if not self.group_sizes[sequence.group_id]:
             del self.group_sizes[sequence.group_id]
         self.free_indices.append(sequence.req_index)
+
+    def _release_carry(self, sequence: Sequence) -> None:
+        """Its state is that after its last decode, which may be of the token that ended it."""
+        assert self.carries and self._kv_cache.hybrid
+        if sequence.is_decoding:
+            sequence.carry = self.carries.remove(sequence.req_index, self._num_allocated.item(sequence.req_index))
+        self._kv_cache.hybrid.release(sequence.carry, sequence.cache_handle.slots)
 
     def _generated_tokens(self, sequence: Sequence) -> Ints:
         """Since its prefill."""
@@ -234,8 +285,8 @@ class RequestTable:
         num_allocated = self._num_allocated.item(sequence.req_index)
         return as_ints(self._slots[row + sequence.prefill_end : row + num_allocated])
 
-    def check_integrity(self, other_handles: list[CacheHandle]) -> None:
-        """Checks the table, and then the cache, which nothing holds but the running sequences and `other_handles`."""
+    def check_integrity(self, other_handles: list[CacheHandle], other_carries: list[Carry]) -> None:
+        """Checks the table, and then the cache, which nothing holds but the running sequences and these others."""
         sequences = list(self.running.values())
         req_indices = [sequence.req_index for sequence in sequences]
         assert sorted(req_indices + self.free_indices) == list(range(len(self._request_ids))), "a row is lost or shared"
@@ -257,4 +308,16 @@ class RequestTable:
                 stop_counts[list(sequence.request.stop_ids)] += 1
         assert np.array_equal(stop_counts, self._stop_counts), "the counts of stop tokens are wrong"
         handles = [sequence.cache_handle for sequence in sequences]
-        self._kv_cache.check_integrity(handles + other_handles, private_slots)
+        self._kv_cache.check_integrity(handles + other_handles, private_slots, self._held_carries() + other_carries)
+
+    def _held_carries(self) -> list[Carry]:
+        if self.carries is None:
+            return []
+        carries = self.carries.backup_carries()
+        for sequence in self.running.values():
+            index = sequence.req_index
+            if sequence.is_decoding:
+                carries.append(self.carries.carry_of(index, self._num_allocated.item(index)))
+            else:
+                carries.append(sequence.carry)
+        return carries

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from logitrt.runtime.guided.grammar import GrammarMatcher
+from logitrt.runtime.kv_cache.hybrid import Carry, HybridChunk
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle
 from logitrt.runtime.messages import Finish, Request
 from logitrt.runtime.scheduler.adapters.keys import with_adapter
@@ -15,6 +16,8 @@ class Sequence:
 
     req_index: int  # while it runs: its row of the request table, and of the executor's tables
     cache_handle: CacheHandle  # while it runs
+    carry: Carry  # only with a `HybridCache`. While the sequence decodes, the request table has it instead
+    branch_point = 0  # only with snapshots: where it could resume, once the one before it in its group has run
 
     def __init__(self, request: Request, vocab_size: int, *, bidirectional_images: bool) -> None:
         self.request = request
@@ -63,3 +66,4 @@ class Chunk:
     is_last: bool
     samples: bool  # a token is sampled from its last position
     record_plan: RecordPlan | None  # if the request wants prompt logprobs
+    hybrid: HybridChunk | None = None

@@ -56,6 +56,11 @@ class TurnQueue(Generic[Item]):
             del self.groups[group.id]
         return True
 
+    def move_in_group(self, request_id: int, *, to_front: bool) -> None:
+        """Does nothing if it is not here."""
+        if group := self._group_of.get(request_id):
+            group.items.move_to_end(request_id, last=not to_front)
+
     def next_group(self, skipped: Container[int] = ()) -> Group[Item] | None:
         for group in self.groups.values():
             if group.id not in skipped:

@@ -2,9 +2,10 @@
 
 A wrong, stale or missing slot anywhere changes the hash, so results can be compared exactly with `expected_*`. A token
 is hashed with its image feature, its RoPE positions, how far ahead it sees, its adapter and the weights' version.
+A recurrent state and a window slot each hold the prefix that they were computed from, and must match their reader's.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from concurrent.futures import Future
 from functools import lru_cache
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from logitrt.build.weights.tensors import Piece
-from logitrt.plugins.batch import ID, NO_WRITE, POSITION, table_cells
+from logitrt.plugins.batch import ID, NO_STATE, NO_WRITE, POSITION, SLOT, table_cells
 from logitrt.plugins.images import NEWLINE, ImageInput, Tile
 from logitrt.plugins.lm_head import compute_records
 from logitrt.plugins.logprobs.records import TOKEN, lm_head_row, record_bounds
@@ -121,6 +122,11 @@ class FakeExecutor:
         self.depth = depth
         self.table = np.full(limits.table_size, -1)
         self.pool = [None] * limits.kv_tokens  # each slot holds the whole prefix that its K/V were computed from
+        self.states = [None] * limits.state_slots
+        self.window_table = np.full(limits.table_size, -1)
+        self.window_pool = [None] * limits.window_tokens
+        self.num_snapshots = 0
+        self.num_window_refills = 0  # of tokens that had kept their slot in the main pool
         self.last_tokens = np.full(limits.max_batch_size, -1, np.int32)
         self.histories = np.full((limits.max_batch_size, limits.max_seq_len + 1), -1, np.int32)
         self.queue = deque()
@@ -148,6 +154,7 @@ class FakeExecutor:
         self.is_asleep = True
         self._lose_steps()
         self.table[:] = -1
+        self.window_table[:] = -1
         self.last_tokens[:] = -1
         self.histories[:] = -1
         if level == 2:
@@ -173,6 +180,8 @@ class FakeExecutor:
         assert 0 < len(batch.tokens) <= self.limits.max_num_tokens
         assert batch.tokens[:, ID].max() < VOCAB
         self.step_sizes.append(len(batch.tokens))
+        assert (batch.states is not None) == bool(self.limits.state_slots)
+        assert (batch.window is not None) == bool(self.limits.window_tokens)
         self.batch = batch
         self.token_adapters = self._adapters_of_tokens(batch)
         num_tiles = self.image_features.num_encoded_tiles
@@ -187,6 +196,8 @@ class FakeExecutor:
 
     def _lose_steps(self):
         self.pool = [None] * len(self.pool)
+        self.states = [None] * len(self.states)
+        self.window_pool = [None] * len(self.window_pool)
         self.adapters = [None] * len(self.adapters)
         self.queue.clear()
 
@@ -233,7 +244,46 @@ class FakeExecutor:
             prefixes[index] = prefix
         for path, prefix in zip(paths, prefixes, strict=True):
             assert [self.pool[slot] for slot in path] == [prefix[: length + 1] for length in range(len(path))]
+        if batch.states:
+            self._advance_states(batch, prefixes)
+        if batch.window:
+            self._attend_in_window(batch, cells, prefixes)
         return prefixes
+
+    def _advance_states(self, batch, prefixes):
+        sources, targets, snapshots = batch.states
+        assert sources.dtype == targets.dtype == snapshots.dtype == np.int32
+        assert (np.diff(snapshots[:, 0]) > 0).all() and (snapshots >= 0).all()
+        self.num_snapshots += len(snapshots)
+        writes = [(slot, None, prefixes[index]) for index, slot in snapshots.tolist()]
+        readers = defaultdict(list)
+        sequences = zip(sources.tolist(), targets.tolist(), batch.first_tokens, batch.counts, strict=True)
+        for sequence, (source, target, first, count) in enumerate(sequences):
+            state = () if source == NO_STATE else self.states[source]
+            readers[source].append(sequence)
+            for prefix in prefixes[first : first + count]:
+                assert state == prefix[:-1], "a position was applied twice, or skipped"
+                state = prefix
+            if target != NO_STATE:
+                writes.append((target, sequence, state))
+        assert len({slot for slot, _, _ in writes}) == len(writes), "a state slot is written twice"
+        for slot, writer, state in writes:
+            assert readers[slot] in ([], [writer]), "a state slot is written while another sequence reads it"
+            self.states[slot] = state
+
+    def _attend_in_window(self, batch, cells, prefixes):
+        slots, edits = batch.window
+        assert slots.dtype == edits.dtype == np.int32 and (edits >= 0).all() and len(edits) <= len(batch.table_edits)
+        self.window_table[edits[:, 0]] = edits[:, 1]
+        writes = [(slot, prefix) for slot, prefix in zip(slots.tolist(), prefixes, strict=True) if slot != NO_WRITE]
+        assert len(dict(writes)) == len(writes), "a window slot is written twice"
+        self.num_window_refills += np.count_nonzero((slots != NO_WRITE) & (batch.tokens[:, SLOT] == NO_WRITE))
+        for slot, prefix in writes:
+            self.window_pool[slot] = prefix
+        for path, prefix in zip(self.window_table[cells].tolist(), prefixes, strict=True):
+            for position in range(max(0, len(prefix) - self.limits.window), len(prefix)):
+                slot = path[position]
+                assert slot >= 0 and self.window_pool[slot] == prefix[: position + 1], "a window slot is stale"
 
     def _records(self, prefixes, rows):
         logits = np.array([logits_after(prefixes[index]) for index in rows.lm_head_rows["logits_index"]], np.float32)

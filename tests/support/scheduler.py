@@ -3,6 +3,7 @@
 import queue
 from array import array
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import chain, groupby
 
 import numpy as np
@@ -40,8 +41,12 @@ class Harness:
         bidirectional=False,
         patch_cost=0,
         loras=0,
+        states=0,
+        window=0,
+        window_pool=0,
     ):
         limits = Limits(batch, budget, length, pool, pace, bidirectional, patch_cost, loras)
+        limits = replace(limits, state_slots=states, window=window, window_tokens=window_pool)
         self.bidirectional = bidirectional
         self.executor = FakeExecutor(limits, depth)
         self.scheduler = Scheduler(limits, VOCAB, reuse=reuse, image_features=self.executor.image_features)

@@ -137,13 +137,14 @@ def add_random_request(harness, rng, longest, images):
     )
 
 
-def random_harness(seed, rng, span, loras=0):
-    """`span` is the most positions that must share a step."""
+def random_harness(seed, rng, span, loras=0, states=0, window=0):
+    """`span` is the most positions that must share a step. A window pool is as small as may be, or a little larger."""
     pool = int(rng.choice([9, 20, 45, 500]))
     batch, budget = int(rng.choice([1, 3, 8])), int(rng.choice([1, 4, 11, 64]))
+    budget = max(budget, span)
     return Harness(
         batch=batch,
-        budget=max(budget, span),
+        budget=budget,
         pool=pool,
         depth=1 + seed % 2,
         reuse=seed % 5 > 0,
@@ -151,4 +152,7 @@ def random_harness(seed, rng, span, loras=0):
         bidirectional=span > 0,
         patch_cost=[0, 1, 3, 99][seed // 2 % 4],
         loras=loras,
+        states=states,
+        window=window,
+        window_pool=window + budget + int(rng.choice([0, 0, 5, 30])) if window else 0,
     )

@@ -2,18 +2,21 @@
 
 from array import array
 from bisect import bisect_right
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from logitrt.plugins.logprobs.records import record_dtype
+from logitrt.runtime.kv_cache.hybrid import Carry, HybridChunk
 from logitrt.runtime.kv_cache.manager import KVCacheManager
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle
 from logitrt.runtime.messages import ExtraKeys, Finish, Scored, ScoreRequest
 from logitrt.runtime.scheduler.adapters.keys import with_adapter
+from logitrt.runtime.scheduler.hybrid.snapshots import branch_point, shared_length
 from logitrt.runtime.scheduler.images.layout import ImageChunk, ImageLayout
 from logitrt.runtime.scheduler.images.records import spread_records, text_in_continuations
-from logitrt.utils.arrays import Array, Ints, as_array, as_ints
+from logitrt.utils.arrays import Array, Ints, as_array, as_ints, common_length
 
 _NO_SLOT = -1
 
@@ -44,9 +47,16 @@ class ScoreProgress:
         self.num_computed = 0  # its positions that are scheduled, or skipped as cached
         self.num_scored = 0  # its records that are scheduled
         self.cache_handle: CacheHandle | None = None  # kept between its chunks, if the cache does not keep its K/V
+        self.carry = Carry()
+        self.num_prefetched = 0  # positions computed ahead of their sequences' turn, and not yet skipped by them
+        self._branch_points: dict[int, int] = {}  # by index, as far as they have been asked for
         self.last_record: Array | None = None  # of the latest part whose output has arrived
         self.parts_in_flight = 0
         self.finish = Finish(request.id, "length")
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self._context_of)
 
     @property
     def num_unscheduled(self) -> int:
@@ -59,27 +69,52 @@ class ScoreProgress:
     @property
     def next_length(self) -> int:
         """How many slots the next sequence needs, with its context."""
-        context_index = self._context_of[self.index]
-        start, stop = self.request.context_bounds[context_index : context_index + 2].tolist()
-        return int(stop - start) + self.bounds[self.index + 1] - self.bounds[self.index] - 1
+        return self._length_of(self.index)
 
-    def next_run(self) -> ContextRun:
-        """The next sequence, and those after it that have its context."""
+    def _length_of(self, index: int) -> int:
+        context_index = self._context_of[index]
+        start, stop = self.request.context_bounds[context_index : context_index + 2].tolist()
+        return int(stop - start) + self.bounds[index + 1] - self.bounds[index] - 1
+
+    def run_at(self, index: int) -> ContextRun:
+        """This sequence, and those after it that have its context."""
         request = self.request
-        context_index = self._context_of[self.index]
+        context_index = self._context_of[index]
         start, stop = request.context_bounds[context_index : context_index + 2].tolist()
         context = as_ints(request.context_tokens[start:stop])
         extra_keys = request.extra_keys[context_index] if request.extra_keys else None
         if request.adapter:
             extra_keys = with_adapter(extra_keys, request.adapter)
-        indices = range(self.index, bisect_right(self._context_of, context_index, self.index))
+        indices = range(index, bisect_right(self._context_of, context_index, index))
         if not request.images or not (images := request.images[context_index]):
             return ContextRun(context, extra_keys, indices)
 
         if self._is_bidirectional and images[-1].positions[-1] >= len(context):
             indices = indices[:1]  # each may end inside the span or not, and so has a layout of its own
-        layout = ImageLayout(images, self.next_length, is_bidirectional=self._is_bidirectional)
+        layout = ImageLayout(images, self._length_of(index), is_bidirectional=self._is_bidirectional)
         return ContextRun(context, layout.cache_keys(extra_keys), indices, layout)
+
+    def branches_after(self, index: int, run: ContextRun) -> Iterator[int]:
+        """For each sequence after this one of `run`, its `branch_point` from the one just before it."""
+        for follower in range(index + 1, len(self._context_of)):
+            if follower not in self._branch_points:
+                if follower - 1 not in run.indices:
+                    run = self.run_at(follower - 1)
+                previous_run = run
+                if follower not in run.indices:
+                    run = self.run_at(follower)
+                self._branch_points[follower] = self._branch_point(follower, run, previous_run)
+            yield self._branch_points[follower]
+
+    def _branch_point(self, index: int, run: ContextRun, previous_run: ContextRun) -> int:
+        own = self.tokens[self.bounds[index] : self.bounds[index + 1]]
+        previous = self.tokens[self.bounds[index - 1] : self.bounds[index]]
+        if run is previous_run:
+            num_shared = len(run.context) + common_length(previous, own)
+        else:
+            previous = previous_run.context + previous
+            num_shared = shared_length(previous, previous_run.extra_keys, run.context + own, run.extra_keys)
+        return branch_point(num_shared, len(run.context) + len(own) - 1, self.request.logprob_spec, len(run.context))
 
 
 class ChunkTable(NamedTuple):
@@ -106,6 +141,7 @@ class ScorePart:
         self.cells = array("i")  # slots for the executor's slot table, from `first_cell` on
         self.tokens = array("i")
         self.image_chunks: list[ImageChunk] = []  # their `first_token` is among this part's
+        self.hybrid_chunks: list[HybridChunk] = []  # one for each chunk, with a `HybridCache`
         self.num_sequences = 0  # those that end in this part
         self.cached_tokens = 0
         self._chunks: list[int] = []  # the rows of the `ChunkTable`, end to end
@@ -145,6 +181,13 @@ class ScorePart:
         self._record_slots += slots[first_scored : stop + 1]
         if first_scored <= stop == len(slots):  # the token after the chunk is scored, but has no slot
             self._record_slots.append(_NO_SLOT)
+
+    def add_prefetch(self, handle: CacheHandle, start: int, stop: int, first_new: int) -> None:
+        """Adds positions of a later sequence's context, which have no records."""
+        own_at = self.first_cell + len(self.cells)
+        self._chunks += (0, 0, own_at, start, stop, first_new, stop + 1)
+        self.tokens += handle.tokens[start:stop]
+        self.cells += handle.slots[:stop]
 
     def chunk_table(self) -> ChunkTable:
         rows = np.fromiter(self._chunks, np.int32, len(self._chunks)).reshape(-1, len(ChunkTable._fields))

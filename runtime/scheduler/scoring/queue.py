@@ -3,21 +3,28 @@
 Their sequences take no row of the request table, so `max_batch_size` does not limit them. They hold their place in the
 cache only while their step is put together: steps run in order, so a later step may overwrite what an earlier one
 reads. A sequence that is cut between steps finds its tokens in the cache again, as the most recently used.
+
+With recurrent layers, a sequence that branches from an earlier one of the same step waits for the next step, when the
+snapshot can be read. The rest of the step then goes to the contexts that will be needed after it.
 """
 
 from typing import NamedTuple
 
 from logitrt.plugins.lora.adapter import Adapter
 from logitrt.runtime.backends.base import Limits
+from logitrt.runtime.kv_cache.hybrid import Carry, HybridChunk, Resume
 from logitrt.runtime.kv_cache.manager import KVCacheManager
 from logitrt.runtime.kv_cache.radix_tree import CacheHandle
 from logitrt.runtime.messages import EngineOutputs, Failure, Finish, ScoreRequest
 from logitrt.runtime.scheduler.adapters.slots import AdapterSlots
+from logitrt.runtime.scheduler.hybrid.snapshots import choose_snapshots
 from logitrt.runtime.scheduler.images.budget import ImageBudget
-from logitrt.runtime.scheduler.images.layout import ImageChunk, ImageLayout
+from logitrt.runtime.scheduler.images.layout import ImageChunk
 from logitrt.runtime.scheduler.scoring.part import ContextRun, ScorePart, ScoreProgress
 from logitrt.runtime.scheduler.stats import Counters
 from logitrt.runtime.scheduler.turns import TurnQueue
+
+_MAX_PREFETCH_MISSES = 32  # contexts in a row that are not worth computing ahead; each costs a look at the cache
 
 
 class ScoreTurn(NamedTuple):
@@ -42,6 +49,7 @@ class ScoreQueue:
         self._adapters = adapters
         self._limits = limits
         self._kv_cache = kv_cache
+        self._hybrid = kv_cache.hybrid
         self._counters = counters
         self._image_budget = image_budget
         self._unfinished: dict[int, ScoreProgress] = {}  # by request id
@@ -49,6 +57,7 @@ class ScoreQueue:
         self.begun: ScoreProgress | None = None  # the one whose next sequence is partly scheduled
         self.num_waiting = 0  # sequences, not requests
         self.num_running = 0
+        self.awaits_snapshot = False  # that is why the latest `schedule` stopped
 
         # These last for one step.
         self._context_handles: list[CacheHandle] = []
@@ -92,8 +101,11 @@ class ScoreQueue:
         part = ScorePart(progress, self._next_cell)
         first_index = progress.index
         has_room = True
+        self.awaits_snapshot = False
         while has_room and progress.num_unscheduled and len(part.tokens) < turn.quota:
-            has_room = self._schedule_run(part, progress.next_run(), turn, spare_slots)
+            has_room = self._schedule_run(part, progress.run_at(progress.index), turn, spare_slots)
+        if self.awaits_snapshot and part.tokens:
+            self._prefetch_contexts(part, turn, spare_slots)
         self._next_cell += len(part.cells)
         if not part.tokens:
             return None, False
@@ -157,42 +169,52 @@ class ScoreQueue:
             self._sequence_handles.append(handle)
             if end - len(handle.slots) + spare_slots > self._kv_cache.num_available:
                 return False
-            first_scored = len(context_tokens) + progress.num_scored
-            if not self._schedule_chunk(part, handle, first_scored, end, budget_left, turn, run.images):
+            if not self._schedule_chunk(part, run, handle, end, budget_left, turn):
                 return False
         return True
 
     def _schedule_chunk(
-        self,
-        part: ScorePart,
-        handle: CacheHandle,
-        first_scored: int,
-        end: int,
-        budget: int,
-        turn: ScoreTurn,
-        images: ImageLayout | None,
+        self, part: ScorePart, run: ContextRun, handle: CacheHandle, end: int, budget: int, turn: ScoreTurn
     ) -> bool:
         """Adds as much of the next sequence as the budget allows. Returns whether that reached its end."""
         progress = part.progress
+        images = run.images
+        first_scored = len(run.context) + progress.num_scored
         first_new = len(handle.slots)
         if first_new > first_scored:  # it shares scored tokens, perhaps with an earlier sequence of this part
             part.reserve_logprobs(self._kv_cache)
         start = self._kv_cache.resume_position(handle, end, progress.request.logprob_spec, first_scored, end + 1)
+        room = turn.step_room
+        hybrid = self._hybrid
+        if hybrid:
+            resume = hybrid.locate(handle.slots, start, progress.carry)
+            self.awaits_snapshot = resume.is_pending
+            if resume.is_pending or resume.room <= 0:
+                return False
+            start = resume.start
+            budget = min(budget, resume.room)
+            room = min(room, len(part.tokens) + resume.room)
         stop = end if end - start <= budget else start + budget
         if images:
-            stop = self._image_budget.chunk_stop(images, start, stop, turn.step_room - len(part.tokens))
-        if stop < end and (turn.whole_only or stop == start):
+            stop = self._image_budget.chunk_stop(images, start, stop, room - len(part.tokens))
+        if stop < end and (turn.whole_only or stop == start or (hybrid and not hybrid.can_carry(progress.carry))):
             return False
         if images:
             self._image_budget.charge(images, start, stop)
             part.image_chunks.append(ImageChunk(images, start, stop, len(part.tokens)))
         self._kv_cache.allocate(handle, stop)
         part.add_chunk(handle, start, stop, first_new, first_scored)
+        if hybrid:
+            part.hybrid_chunks.append(self._add_hybrid_chunk(progress, run, handle, resume, stop, end))
 
         if not progress.num_computed:
             self._counters.prompt_tokens += end + 1
         if start < progress.num_computed:  # generating sequences took its slots between two of its chunks
             self._counters.preemptions += 1
+        elif progress.num_prefetched:  # what its own request computed for it is no cache hit
+            num_own = min(progress.num_prefetched, start - progress.num_computed)
+            progress.num_prefetched -= num_own
+            part.cached_tokens += start - progress.num_computed - num_own
         else:
             part.cached_tokens += start - progress.num_computed
 
@@ -209,6 +231,54 @@ class ScoreQueue:
         progress.num_computed = 0
         progress.num_scored = 0
         progress.cache_handle = None
+        return True
+
+    def _add_hybrid_chunk(
+        self, progress: ScoreProgress, run: ContextRun, handle: CacheHandle, resume: Resume, stop: int, end: int
+    ) -> HybridChunk:
+        assert self._hybrid
+        snapshots = []
+        if self._hybrid.takes_snapshots:
+            # A later request may score other continuations, or extend this one. Guessing so for every row of a large
+            # request would only push other snapshots out.
+            guesses = (len(run.context) - 1, end - 1) if progress.num_unscheduled == 1 else ()
+            snapshots = choose_snapshots(resume, progress.branches_after(progress.index, run), guesses)
+        return self._hybrid.add_chunk(handle.slots, resume, stop, progress.carry, snapshots, goes_on=stop < end)
+
+    def _prefetch_contexts(self, part: ScorePart, turn: ScoreTurn, spare_slots: int) -> None:
+        """Without this, a step would hold only one context, however short."""
+        assert self._hybrid
+        progress = part.progress
+        index = progress.run_at(progress.index).indices.stop
+        num_misses = 0
+        while index < progress.num_sequences and num_misses < _MAX_PREFETCH_MISSES:
+            if len(part.tokens) >= turn.quota or not self._hybrid.can_work_ahead:
+                return
+            run = progress.run_at(index)
+            index = run.indices.stop
+            is_hit = not run.images and self._prefetch(part, run, turn.budget - len(part.tokens), spare_slots)
+            num_misses = 0 if is_hit else num_misses + 1
+
+    def _prefetch(self, part: ScorePart, run: ContextRun, budget: int, spare_slots: int) -> bool:
+        """Computes the context up to the last place where sequences part, if that fits. Returns whether it did."""
+        assert self._hybrid
+        handle = self._kv_cache.match_prefix(run.context, run.extra_keys)
+        self._context_handles.append(handle)
+        first_new = len(handle.slots)
+        carry = Carry()
+        resume = self._hybrid.locate(handle.slots, min(first_new, len(run.context) - 1), carry)
+        if resume.is_pending:
+            return False
+        snapshots = choose_snapshots(resume, part.progress.branches_after(run.indices.start, run))
+        stop = max((position for position in snapshots if position < len(run.context)), default=0)
+        has_slots = stop - first_new + spare_slots <= self._kv_cache.num_available
+        has_cells = part.first_cell + len(part.cells) + stop <= self._limits.table_size
+        if not (0 < stop - resume.start <= min(budget, resume.room) and has_slots and has_cells):
+            return False
+        self._kv_cache.allocate(handle, stop)
+        part.add_prefetch(handle, resume.start, stop, first_new)
+        part.hybrid_chunks.append(self._hybrid.add_chunk(handle.slots, resume, stop, carry, snapshots, goes_on=False))
+        part.progress.num_prefetched += stop - resume.start
         return True
 
     def end_step(self) -> None:
@@ -231,20 +301,29 @@ class ScoreQueue:
         progress = self.begun
         return [progress.cache_handle] if progress and progress.cache_handle else []
 
+    def carries(self) -> list[Carry]:
+        """Those that are held between steps."""
+        return [self.begun.carry] if self.begun else []
+
     def preempt(self) -> bool:
-        """Frees what a half-computed sequence holds between steps. Returns whether there was anything."""
+        """Frees the K/V slots that a half-computed sequence holds between steps. Returns whether there were any."""
         progress = self.begun
-        if progress is None or progress.cache_handle is None:
+        if progress is None:
             return False
+        if progress.cache_handle is None:
+            return self._hybrid is not None and self._hybrid.release_window(progress.carry)
         self._release_kept(progress)
         return True
 
     def put_back_begun(self) -> None:
         """A half-computed sequence lets go of all that it holds, and waits for a turn again. It keeps its records."""
-        self.preempt()
+        if self.begun:
+            self._release_kept(self.begun)
         self._set_begun(None)
 
     def _release_kept(self, progress: ScoreProgress) -> None:
+        if self._hybrid:
+            self._hybrid.release(progress.carry)
         if progress.cache_handle:
             self._kv_cache.release(progress.cache_handle)
             progress.cache_handle = None

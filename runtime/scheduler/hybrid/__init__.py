@@ -1,0 +1,1 @@
+"""What the scheduler adds for recurrent layers, and for sliding-window layers with a pool of their own."""
