@@ -67,9 +67,6 @@ class EngineOptions:
             raise ValueError(f"max_batch_size times max_seq_len must be under {room:,}; lower one of them")
         return limits
 
-    def pool_tokens(self, requested: Limits, free_bytes: int, token_bytes: int, headroom: int = 0) -> int:
-        return self.fit_pools(requested, free_bytes, PoolSizes(token_bytes), headroom).kv_tokens
-
     def fit_pools(self, requested: Limits, free_bytes: int, sizes: PoolSizes, headroom: int = 0) -> Limits:
         """The limits with the `kv_tokens`, `window_tokens` and `state_slots` that the memory affords.
 
