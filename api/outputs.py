@@ -26,6 +26,7 @@ class CompletionOutput:
     Attributes:
         index: Its place among the `n` samples.
         text: The generated text, without the end token, a stop token or a stop string.
+        reasoning: In a chat with gpt-oss, what it wrote in its analysis channel. `text` then has only the answer.
         token_ids: Every sampled token, those that `text` leaves out too.
         logprobs: For each of those tokens, a `{token id: Logprob}` dict of the top logprobs and the token itself.
         token_logprobs: The sampled tokens' own logprobs as a float32 array, which is quicker to read than `logprobs`.
@@ -35,7 +36,7 @@ class CompletionOutput:
         prompt_logprobs: As in TensorRT-LLM: entry i scores prompt token i + 1, and the last the first generated token.
             Those of an image's own positions are None.
         generation_logits: The raw float32 logits, [generated tokens, vocabulary].
-        tool_calls: The calls found in `text`, in OpenAI's shape, once a chat with tools has finished.
+        tool_calls: The calls that it made, in OpenAI's shape, once a chat with tools has finished.
         finish_reason: "stop", "length", "cancelled" or "error"; None while it runs.
         stop_reason: The stop string or stop token id that ended it; None for an end token.
     """
@@ -44,6 +45,7 @@ class CompletionOutput:
         self.index = index
         self.text = ""
         self.text_diff = ""
+        self.reasoning: str | None = None
         self.token_ids: list[int] = []
         self.token_ids_diff: list[int] = []
         self.weight_versions: list[int] = []
@@ -236,6 +238,7 @@ class RequestOutput:
             output.weight_versions = sample.weight_versions(0, len(sample.token_ids))
             output.text = sample.text
             output.text_diff = sample.text
+            output.reasoning = sample.reasoning or None
             if resolved.shows_records:
                 _set_records(output, resolved, np.frombuffer(sample.records, resolved.record_dtype), 0)
             if resolved.scores_prompt:
@@ -308,6 +311,7 @@ class _SampleStream:
         output.weight_versions += sample.weight_versions(self._num_tokens, update.num_tokens)
         output.text_diff += sample.text[len(output.text) : update.num_characters]
         output.text = sample.text[: update.num_characters]
+        output.reasoning = sample.reasoning[: update.num_reasoning_characters] or None
         if resolved.shows_records and new_ids:
             self._copy_records(sample, update)
             _set_records(output, resolved, self._records[: update.num_tokens], self._diff_start)
@@ -371,7 +375,10 @@ def _set_finish(output: CompletionOutput, state: RequestState, sample: Sample) -
     output.finish_reason = sample.finish_reason
     output.stop_reason = sample.stop_reason
     resolved = state.resolved
-    if resolved.tools and resolved.vocabulary:
+    if resolved.tools and resolved.channels:
+        if resolved.tools.finds_calls:
+            output.tool_calls = resolved.tools.as_tool_calls(sample.calls)
+    elif resolved.tools and resolved.vocabulary:
         _, output.tool_calls = resolved.tools.split(output.text, state.prompt.text)
         if resolved.params.skip_special_tokens and not output.tool_calls and not state.streaming:
             output.text = resolved.tools.without_special_markers(output.text, resolved.vocabulary)

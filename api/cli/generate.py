@@ -71,6 +71,8 @@ def generate(
         if not chat:
             click.secho(prompt, dim=True, nl=False)
         output = result.outputs[0]
+        if output.reasoning:
+            click.secho(output.reasoning, dim=True)
         click.echo(output.text)
         if output.logprobs:
             click.echo()
@@ -87,6 +89,8 @@ def _as_json(result: RequestOutput) -> dict[str, Any]:
         "finish_reason": output.finish_reason,
         "stop_reason": output.stop_reason,
     }
+    if output.reasoning is not None:
+        fields["reasoning"] = output.reasoning
     if output.logprobs is not None:
         fields["cumulative_logprob"] = output.cumulative_logprob
         fields["token_logprobs"] = [

@@ -10,6 +10,7 @@ from logitrt.api.cli.common import POSITIVE, option, plain_errors, served_engine
 from logitrt.api.cli.serve_flags import ServeCommand
 from logitrt.api.compat.model_defaults import read_chat_template
 from logitrt.api.engine.loading import llm_arguments
+from logitrt.api.generation.harmony.channels import PARSER_NAME
 from logitrt.api.generation.reasoning import PARSERS
 from logitrt.utils.extras import needs_extra
 
@@ -58,7 +59,11 @@ from logitrt.utils.extras import needs_extra
 @option("--max-logprobs", type=click.IntRange(min=-1), default=-1, metavar="N", help="Lowers the limit of 1,024.")
 @option("--return-tokens-as-token-ids/--no-return-tokens-as-token-ids", help="The default of each request.")
 @option("--enable-tokenizer-info-endpoint/--no-enable-tokenizer-info-endpoint", help="Serve /tokenizer_info.")
-@option("--reasoning-parser", type=click.Choice(sorted(PARSERS)), help="Return reasoning apart from a chat's content.")
+@option(
+    "--reasoning-parser",
+    type=click.Choice(sorted([*PARSERS, PARSER_NAME])),
+    help="Return reasoning apart from a chat's content.",
+)
 @option("--chat-template", metavar="FILE", help="A Jinja file, or the template itself, in place of the model's.")
 @option("--default-chat-template-kwargs", metavar="JSON", help="The template's variables, unless a request sets them.")
 @option(

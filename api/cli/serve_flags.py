@@ -31,7 +31,20 @@ _SHORT_NAMES = {
     "-dp": "data_parallel_size",
     "-q": "quantization",
 }
-_TOOL_FORMATS = ("hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "mistral")
+_TOOL_FORMATS = (
+    "hermes",
+    "qwen3_coder",
+    "qwen3_xml",
+    "llama3_json",
+    "mistral",
+    "openai",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "deepseek_v3",
+    "deepseek_v31",
+    "olmo3",
+)
 # The flags that are not also arguments of vLLM's `LLM`, or that mean more to a server.
 SERVER_RULES: Rules = {
     **ignored("enable_auto_tool_choice", "enable_scale_out", "enable_prompt_tokens_details"),

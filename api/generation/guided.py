@@ -20,19 +20,20 @@ def checked_grammar(
     *,
     end_ids: frozenset[int],
     stop_ids: frozenset[int],
+    marker_ids: frozenset[int] = frozenset(),
 ) -> Grammar:
-    """`name` says in an error where the grammar came from."""
+    """`name` says in an error where the grammar came from. The `marker_ids` never stand for their own text."""
     source = grammar_source(guided)
     tokenizer = model_info.require_tokenizer()
     # A special token that stops the request may end the grammar too. An ordinary one is text, which must match.
-    end_ids |= stop_ids & tokenizer.vocabulary.special_ids
+    end_ids |= (stop_ids & tokenizer.vocabulary.special_ids) - marker_ids
     if not end_ids:
         raise ValueError("guided_decoding needs an end token, and this model has none; set end_id")
     literals = _literal_text(source)
     special_texts = tokenizer.vocabulary.special_texts
     spelled_ids = {token for token in tokenizer.tokenizer_info.special_ids if special_texts[token] in literals}
     try:
-        return tokenizer.grammar_pool.checked(Grammar(*source, end_ids, frozenset(spelled_ids - end_ids)))
+        return tokenizer.grammar_pool.checked(Grammar(*source, end_ids, frozenset(spelled_ids - end_ids - marker_ids)))
     except GrammarError as problem:
         raise ValueError(f"{name} {problem}") from None
 

@@ -5,12 +5,15 @@ The dispatcher's thread writes these objects. Callers read `RequestOutput`s, whi
 
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from logitrt.api.generation.calls.reader import Call
 from logitrt.api.generation.detokenizer import Detokenizer
+from logitrt.api.generation.harmony.detokenizer import ChannelDetokenizer
 from logitrt.api.generation.resolved_params import ResolvedParams
 from logitrt.api.inputs.prompts import Prompt
 from logitrt.runtime.messages import Failure, Finish, PromptDone, Request
@@ -25,6 +28,7 @@ class StreamUpdate(NamedTuple):
     num_tokens: int
     num_characters: int
     finished: bool
+    num_reasoning_characters: int = 0
 
 
 class RequestState:
@@ -56,7 +60,7 @@ class RequestState:
         self.changed = Signal()
         if streaming:
             self.updates: deque[StreamUpdate] = deque()  # those that the reader has not seen yet
-        sample_type = IncrementalSample if streaming or resolved.stop_strings else Sample
+        sample_type = IncrementalSample if streaming or resolved.stop_strings or resolved.channels else Sample
         self.samples: list[Sample] = []
         for index, request in enumerate(requests):
             self.samples.append(sample_type(self, index, request))
@@ -89,6 +93,8 @@ class Sample:
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     text = ""
+    reasoning = ""  # these two are only for an answer in channels
+    calls: Sequence[Call] = ()
     _first_version: int | None = None  # of the weights, once its prompt is done
     _new_versions: tuple[tuple[int, int], ...] = ()  # each with the number of tokens that came before it
 
@@ -187,22 +193,14 @@ class Sample:
 
 
 class IncrementalSample(Sample):
-    """A sample that is streamed or has stop strings, so each token must be read as it arrives."""
+    """A sample that is streamed or has stop strings or channels, so each token must be read as it arrives."""
 
     def __init__(self, state: RequestState, index: int, request: Request) -> None:
         super().__init__(state, index, request)
         self.on_record = self._add_record
         # Set when the last token arrives. The engine core may still send more records before its `Finish`.
         self._pending_finish_reason: str | None = None
-        self._detokenizer: Detokenizer | None = None
-        resolved = state.resolved
-        if resolved.vocabulary:
-            self._detokenizer = Detokenizer(
-                resolved.vocabulary,
-                resolved.stop_strings,
-                hidden_ids=resolved.hidden_ids,
-                include_stop_string=resolved.params.include_stop_str_in_output,
-            )
+        self._detokenizer = _detokenizer_for(state.resolved)
 
     def _num_tokens(self) -> int:
         return len(self.token_ids)
@@ -247,6 +245,9 @@ class IncrementalSample(Sample):
         if self._detokenizer:
             self._detokenizer.finish()
             self.text = self._detokenizer.text
+        if isinstance(self._detokenizer, ChannelDetokenizer):
+            self.reasoning = self._detokenizer.reasoning.text
+            self.calls = self._detokenizer.calls
         self.finish_reason = self._pending_finish_reason or finish.reason
         if self._state.streaming:
             self._add_update()
@@ -255,4 +256,25 @@ class IncrementalSample(Sample):
     def _add_update(self) -> None:
         num_characters = self._detokenizer.stable_length if self._detokenizer else 0
         finished = self.finish_reason is not None
-        self._state.updates.append(StreamUpdate(self._index, len(self.token_ids), num_characters, finished))
+        num_reasoning = 0
+        if isinstance(self._detokenizer, ChannelDetokenizer):
+            self.reasoning = self._detokenizer.reasoning.text
+            num_reasoning = self._detokenizer.reasoning.stable_length
+        self._state.updates.append(
+            StreamUpdate(self._index, len(self.token_ids), num_characters, finished, num_reasoning)
+        )
+
+
+def _detokenizer_for(resolved: ResolvedParams) -> Detokenizer | ChannelDetokenizer | None:
+    if not resolved.vocabulary:
+        return None
+    new_detokenizer = partial(
+        Detokenizer,
+        resolved.vocabulary,
+        resolved.stop_strings,
+        hidden_ids=resolved.hidden_ids,
+        include_stop_string=resolved.params.include_stop_str_in_output,
+    )
+    if resolved.tools and resolved.channels:
+        return ChannelDetokenizer(resolved.channels, resolved.stop_strings, new_detokenizer, resolved.tools.read_call)
+    return new_detokenizer()

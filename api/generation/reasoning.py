@@ -9,8 +9,8 @@ from typing import NamedTuple
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
+from logitrt.api.generation.calls.literals import skip_space
 from logitrt.api.generation.guided import grammar_source
-from logitrt.api.generation.tool_parser import skip_space
 from logitrt.api.inputs.grammars import GrammarSource
 from logitrt.api.inputs.vocabulary import Vocabulary
 from logitrt.api.params import GuidedDecodingParams
@@ -23,6 +23,7 @@ class ReasoningFormat(NamedTuple):
     opener: str
     closer: str
     always_reasons: bool = False  # even if neither the prompt nor the model writes the opener
+    label: str = ""  # ordinary text that follows the opener, and is no part of the reasoning
 
 
 _THINK_TAGS = ReasoningFormat("<think>", "</think>")
@@ -30,7 +31,9 @@ _THINK_TAGS = ReasoningFormat("<think>", "</think>")
 PARSERS = {
     "deepseek_r1": _THINK_TAGS._replace(always_reasons=True),
     "deepseek_v3": _THINK_TAGS,
+    "gemma4": ReasoningFormat("<|channel>", "<channel|>", label="thought\n"),
     "glm45": _THINK_TAGS,
+    "glm47": _THINK_TAGS,
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
     "olmo3": _THINK_TAGS,
     "qwen3": _THINK_TAGS,
@@ -45,10 +48,11 @@ class Reasoning:
 
         Only it and the prompt's very end count, since any earlier message may quote a marker.
         """
-        self.opener = form.opener
+        self.markers = (form.opener, form.closer)
+        self.opener = form.opener + form.label
         self.closer = form.closer
         ending = prompt.rstrip()
-        self.is_open = ending.endswith(self.opener) or (
+        self.is_open = ending.endswith(self.opener.rstrip()) or (
             continued_text.rfind(self.opener) > continued_text.rfind(self.closer)
         )
         self.is_over = not self.is_open and (ending.endswith(self.closer) or bool(continued_text.strip()))
@@ -80,7 +84,7 @@ class Reasoning:
         rules = [
             "start: reasoning answer" if self.is_open else "start: reasoning? answer",
             f"reasoning[lazy]: {opening} /(?s:.*)/ {json.dumps(self.closer)}",
-            f"answer: {_as_lark_expression(grammar_source(guided))}",
+            f"answer: {as_lark_expression(grammar_source(guided))}",
         ]
         return GuidedDecodingParams(grammar="\n".join(rules))
 
@@ -130,7 +134,7 @@ class ReasoningSplitter:
                 self._answer_start = 0
 
 
-def _as_lark_expression(source: GrammarSource) -> str:
+def as_lark_expression(source: GrammarSource) -> str:
     if source.kind == "json_schema":
         return f"%json {source.text}"
     if source.kind == "regex":

@@ -39,9 +39,10 @@ class ResolvedParams:
         self.sampling_spec = _sampling_spec(params, model_info.vocab_size)
         self.vocabulary = model_info.vocabulary if params.detokenize else None  # None: results have no text
         self.tools = tools if tools and tools.is_active else None
+        self.channels = tools.channels if tools else None
         self._resolve_logprobs()
         self._resolve_stops()
-        if self.tools and not self.vocabulary:
+        if self.tools and self.tools.finds_calls and not self.vocabulary:
             raise ValueError("tools need detokenize=True")
         self._resolve_logits_processors()
         self.hidden_ids = self._hidden_ids()
@@ -86,12 +87,16 @@ class ResolvedParams:
         self._grammar_end_ids = self._model_info.end_ids
         if params.end_id is not None:
             self._grammar_end_ids = validation.token_id_set("end_id", [params.end_id], vocab_size)
+        elif self.channels:  # many checkpoints list only one of them
+            self._grammar_end_ids |= self.channels.end_ids
         self.end_ids = frozenset() if params.ignore_eos else self._grammar_end_ids
         self.stop_ids = self.end_ids | validation.token_id_set("stop_token_ids", params.stop_token_ids, vocab_size)
 
         stop_strings = validation.strings("stop", params.stop)
         if stop_strings:
             self._model_info.require_tokenizer()
+        if self.channels:
+            self.channels.check_stop_strings(stop_strings)
         if self.vocabulary and not params.ignore_eos:
             stop_strings += self._model_info.manifest.stop_strings
         self.stop_strings = StopStrings(stop_strings) if stop_strings else None
@@ -143,9 +148,18 @@ class ResolvedParams:
                 raise ValueError("a tool_choice that forces a call cannot go with guided_decoding or response_format")
             name = "a schema in tools"
             guided = self.tools.guided_decoding()
+        elif self.tools and guided is not None:
+            guided = self.tools.in_final_channel(guided)
         if guided is None:
             return None
-        return checked_grammar(self._model_info, name, guided, end_ids=self._grammar_end_ids, stop_ids=self.stop_ids)
+        return checked_grammar(
+            self._model_info,
+            name,
+            guided,
+            end_ids=self._grammar_end_ids,
+            stop_ids=self.stop_ids,
+            marker_ids=frozenset(self.channels.markers if self.channels else ()),
+        )
 
     def logits_processors(self, prompt_length: int) -> Array:
         """Packed for a `Request`. Only needed if `has_logits_processors`."""

@@ -22,6 +22,9 @@ class StopStrings:
             self._automaton.add_word(stop, stop)
         self._automaton.make_automaton()
 
+    def __contains__(self, stop: str) -> bool:
+        return bool(self._automaton.exists(stop))
+
     def first_in(self, text: str, old_length: int) -> StopMatch | None:
         """Of those that end past `old_length`."""
         found = self._automaton.iter(text)

@@ -1,55 +1,33 @@
-"""Finds tool calls in a model's text. Every format is recognised for every model.
+"""Finds tool calls in a model's text. Every format of `calls/reader.py` is recognised for every model."""
 
-Hermes and Qwen:  <tool_call>{"name": …, "arguments": …}</tool_call>
-Qwen3-Coder:      <tool_call><function=name><parameter=key>value</parameter></function></tool_call>
-Llama 3:          {"name": …, "parameters": …}, as the whole answer or after <|python_tag|>
-Mistral:          [TOOL_CALLS][{"name": …, "arguments": …}], or [TOOL_CALLS]name[CALL_ID]id[ARGS]{…}
-"""
-
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from logitrt.api.generation.calls.literals import expect, skip_space
+from logitrt.api.generation.calls.reader import CALL_OPENERS, INNER_MARKERS, Call, CallReader
+
 # Each failed attempt may read all the rest of the text, on the thread that delivers every request's tokens.
 MAX_MALFORMED_CALLS = 32
 
-_OPEN_TAG = "<tool_call>"
-_CLOSE_TAG = "</tool_call>"
-_LLAMA_TAG = "<|python_tag|>"
-_MISTRAL_TAG = "[TOOL_CALLS]"
-_CALL_OPENERS = (_OPEN_TAG, _LLAMA_TAG, _MISTRAL_TAG)
-_REASONING_OPENERS = ("<think>", "[THINK]")
-_REASONING_CLOSERS = ("</think>", "[/THINK]")
-MARKERS = (*_CALL_OPENERS, _CLOSE_TAG, "[CALL_ID]", "[ARGS]", *_REASONING_OPENERS, *_REASONING_CLOSERS)
+_REASONING_OPENERS = ("<think>", "[THINK]", "<|channel>")
+_REASONING_CLOSERS = ("</think>", "[/THINK]", "<channel|>")
+_PROMPT_OPENERS = (*_REASONING_OPENERS, "<|channel>thought")
+MARKERS = (*CALL_OPENERS, *INNER_MARKERS, *_REASONING_OPENERS, *_REASONING_CLOSERS)
 
 
 def _any_of(*texts: str) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, texts)))
 
 
-_CALL_OPENER = _any_of(*_CALL_OPENERS)
+_CALL_OPENER = _any_of(*CALL_OPENERS)
 _REASONING_CLOSER = _any_of(*_REASONING_CLOSERS)
-_OPENER_OR_REASONING = _any_of(*_CALL_OPENERS, *_REASONING_OPENERS, *_REASONING_CLOSERS)
+_OPENER_OR_REASONING = _any_of(*CALL_OPENERS, *_REASONING_OPENERS, *_REASONING_CLOSERS)
 _MARKER_PREFIXES = frozenset(marker[:length] for marker in MARKERS for length in range(1, len(marker)))
 _LONGEST_MARKER = max(map(len, MARKERS))
 
-_NOT_SPACE = re.compile(r"\S")
-_NEXT_OBJECT = re.compile(r"[\s;]*(?=\{)")
 _END_OF_TEXT = re.compile(r"[\s;]*\Z")
-_END_OF_BLOCK = re.compile(rf"[\s;]*(?:{_CLOSE_TAG}|(?={_OPEN_TAG})|\Z)")  # a stop string may take the closing tag
-_MISTRAL_NAME = re.compile(r"([^\s\[{]+)\s*(?:\[CALL_ID\]\s*[\w-]*\s*)?(?:\[ARGS\]\s*)?")
-_XML_FUNCTION = re.compile(r"<function=([^>\n]+)>")
-_XML_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*<(?:parameter=|/function>))", re.S)
-_XML_END = re.compile(r"\s*</function>")
-_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # as Jinja prints them in the model's examples
-_DECODER = json.JSONDecoder(strict=False)  # models write line breaks inside strings
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: str  # a JSON object
 
 
 class Span(NamedTuple):
@@ -63,7 +41,7 @@ class Span(NamedTuple):
 class ToolParser:
     def __init__(self, functions: Mapping[str, Mapping[str, Any]]) -> None:
         """Only calls of `functions`, which are by name, count as calls."""
-        self._functions = functions
+        self._reader = CallReader(functions)
 
     def find(self, text: str, prompt: str) -> list[Span]:
         """The calls of a finished text, in order. A call that the model only ponders in its reasoning is not one."""
@@ -71,8 +49,8 @@ class ToolParser:
         if position is None:
             return []
         with suppress(ValueError, RecursionError):
-            calls, end = self._read_json_calls(text, position)
-            return [Span(position, _expect(_END_OF_TEXT, text, end).end(), calls)]
+            calls, end = self._reader.read_json_calls(text, position)
+            return [Span(position, expect(_END_OF_TEXT, text, end).end(), calls)]
 
         spans: list[Span] = []
         num_malformed = 0
@@ -82,11 +60,11 @@ class ToolParser:
             position = marker.end()
             if marker[0] in _REASONING_OPENERS:
                 before_reasoning = len(spans)
-            elif marker[0] in _CALL_OPENERS:
+            elif marker[0] in CALL_OPENERS:
                 if num_malformed == MAX_MALFORMED_CALLS:
                     continue
                 try:
-                    calls, position = self._read_after(marker[0], text, skip_space(text, position))
+                    calls, position = self._reader.read_after(marker[0], text, skip_space(text, position))
                 except (ValueError, RecursionError):
                     num_malformed += 1
                 else:
@@ -95,66 +73,6 @@ class ToolParser:
                 del spans[before_reasoning:]
                 before_reasoning = None
         return spans
-
-    # Each `_read` method returns what it read and where that ends. It raises `ValueError` if the text is anything else.
-
-    def _read_after(self, opener: str, text: str, start: int) -> tuple[list[Call], int]:
-        if text.startswith("{", start):
-            calls, end = self._read_json_calls(text, start)
-        elif text.startswith("[", start):
-            calls, end = self._read_json_list(text, start)
-        elif opener == _MISTRAL_TAG:
-            calls, end = self._read_mistral_call(text, start)
-        else:
-            calls, end = self._read_xml_call(text, start)
-        if opener == _OPEN_TAG:
-            end = _expect(_END_OF_BLOCK, text, end).end()
-        return calls, end
-
-    def _read_json_list(self, text: str, start: int) -> tuple[list[Call], int]:
-        values, end = _DECODER.raw_decode(text, start)
-        if not values:
-            raise ValueError("this list has no call")
-        return [self._call_from_json(value) for value in values], end
-
-    def _read_json_calls(self, text: str, start: int) -> tuple[list[Call], int]:
-        """A run of calls, with spaces or semicolons between them."""
-        value, end = _DECODER.raw_decode(text, skip_space(text, start))
-        calls = [self._call_from_json(value)]
-        while gap := _NEXT_OBJECT.match(text, end):
-            value, end = _DECODER.raw_decode(text, gap.end())
-            calls.append(self._call_from_json(value))
-        return calls, end
-
-    def _read_mistral_call(self, text: str, start: int) -> tuple[list[Call], int]:
-        head = _expect(_MISTRAL_NAME, text, start)
-        arguments, end = _DECODER.raw_decode(text, head.end())
-        return [self._call(head[1], arguments)], end
-
-    def _read_xml_call(self, text: str, start: int) -> tuple[list[Call], int]:
-        head = _expect(_XML_FUNCTION, text, start)
-        schema = self._functions.get(head[1], {}).get("parameters")
-        arguments = {}
-        end = head.end()
-        while parameter := _XML_PARAMETER.match(text, end):
-            key, value = parameter.groups()
-            arguments[key] = _typed_value(value, _entry(_entry(schema, "properties"), key))
-            end = parameter.end()
-        return [self._call(head[1], arguments)], _expect(_XML_END, text, end).end()
-
-    def _call_from_json(self, value: object) -> Call:
-        if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-            raise ValueError("this is not a call")
-        return self._call(value["name"], value.get("arguments", value.get("parameters", {})))
-
-    def _call(self, name: str, arguments: object) -> Call:
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        if name not in self._functions or not isinstance(arguments, dict):
-            raise ValueError("this is not a call of one of the tools")
-        written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        # A lone surrogate, which a model can write as an escape, must stay one to be valid UTF-8.
-        return Call(name, written.encode(errors="backslashreplace").decode())
 
 
 class SettledText:
@@ -220,43 +138,4 @@ def _answer_start(text: str, prompt: str) -> int | None:
 
 
 def _ends_in_reasoning(prompt: str) -> bool:
-    return prompt[-4 * _LONGEST_MARKER :].rstrip().endswith(_REASONING_OPENERS)
-
-
-def _typed_value(text: str, schema: object) -> object:
-    """The XML form quotes nothing, so only the schema tells the string "5" from the number."""
-    types = _types(schema)
-    if types == {"string"}:
-        return text
-    try:
-        value = _PYTHON_CONSTANTS[text.strip()] if text.strip() in _PYTHON_CONSTANTS else json.loads(text)
-        json.dumps(value, allow_nan=False)
-    except ValueError:
-        return text
-    if isinstance(value, str) or (types == {"string", "null"} and value is not None):
-        return text
-    return value
-
-
-def _types(schema: object) -> set[str]:
-    named = _entry(schema, "type")
-    types = {name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)}
-    for keyword in ("anyOf", "oneOf"):
-        if isinstance(options := _entry(schema, keyword), list):
-            types.update(*map(_types, options))
-    return types
-
-
-def _entry(schema: object, key: str) -> object:
-    return schema.get(key) if isinstance(schema, Mapping) else None
-
-
-def skip_space(text: str, start: int) -> int:
-    match = _NOT_SPACE.search(text, start)
-    return match.start() if match else len(text)
-
-
-def _expect(pattern: re.Pattern[str], text: str, start: int) -> re.Match[str]:
-    if match := pattern.match(text, start):
-        return match
-    raise ValueError("this is not a call")
+    return prompt[-4 * _LONGEST_MARKER :].rstrip().endswith(_PROMPT_OPENERS)

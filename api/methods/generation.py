@@ -1,11 +1,11 @@
 """The methods of `LLM` that generate."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, TypeAlias, overload
 
 from logitrt.api.engine.handle import EngineHandle
 from logitrt.api.engine.other_arguments import check_generate_arguments
+from logitrt.api.generation.harmony.channels import channels_of
 from logitrt.api.generation.tool_calls import Tools
 from logitrt.api.inputs import validation
 from logitrt.api.inputs.chat import RenderedChat, chat_prompt
@@ -162,20 +162,11 @@ class GenerationMethods:
             tools: The functions that the model may call, in OpenAI's shape. Calls come back in `tool_calls`.
             tool_choice: "auto" (the default), "none", "required", or one function in OpenAI's shape.
         """
-        self._engine.check_process()
-        model_info = self._engine.model_info
-        model_info.require_tokenizer()
         conversations, is_single = as_conversations(messages)
         checked_tools = Tools(tools, tool_choice)
-        render = partial(chat_prompt, model_info, tools=checked_tools.definitions, template_kwargs=chat_template_kwargs)
-        prompts: list[str | RenderedChat] = []
-        for index, conversation in enumerate(conversations):
-            try:
-                prompts.append(render(conversation))
-            except ValueError as error:
-                if is_single:
-                    raise
-                raise ValueError(f"conversation {index}: {error}") from None
+        prompts = chat_prompts(self._engine, conversations, is_single, checked_tools.definitions, chat_template_kwargs)
+        texts = (prompt if isinstance(prompt, str) else prompt["prompt"] for prompt in prompts)
+        checked_tools.use_channels(channels_of(self._engine.model_info.require_tokenizer().vocabulary, texts))
         with strings_as_paths():
             job = self._engine.prepare_generate(
                 prompts,
@@ -188,3 +179,23 @@ class GenerationMethods:
             )
         outputs = job.run(use_tqdm)
         return outputs[0] if is_single else outputs
+
+
+def chat_prompts(
+    engine: EngineHandle,
+    conversations: Sequence[object],
+    is_single: bool,
+    tools: Sequence[Mapping[str, Any]],
+    template_kwargs: Mapping[str, Any] | None,
+) -> list[str | RenderedChat]:
+    engine.check_process()
+    engine.model_info.require_tokenizer()
+    prompts: list[str | RenderedChat] = []
+    for index, conversation in enumerate(conversations):
+        try:
+            prompts.append(chat_prompt(engine.model_info, conversation, tools=tools, template_kwargs=template_kwargs))
+        except ValueError as error:
+            if is_single:
+                raise
+            raise ValueError(f"conversation {index}: {error}") from None
+    return prompts

@@ -11,8 +11,10 @@ from logitrt.api.compat import reasons, vllm
 from logitrt.api.compat.model_defaults import read_chat_template, sampling_defaults
 from logitrt.api.compat.rules import ArgumentError, check_arguments
 from logitrt.api.inputs.conversation import Conversation, as_conversations
+from logitrt.api.inputs.images.sources import strings_as_paths
 from logitrt.api.inputs.prompts import as_batch
 from logitrt.api.lora import LoRARequests
+from logitrt.api.methods.generation import chat_prompts
 from logitrt.api.vllm.engine import LLMEngine
 from logitrt.api.vllm.engine_args import EngineArgs
 from logitrt.api.vllm.inputs import PromptType, native_messages, native_prompt
@@ -118,15 +120,13 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         conversations: Sequence[Any] = as_conversations(native_messages(messages))[0]
-        results = self.native.chat(
-            conversations,
-            self._native_params(sampling_params, tokenization_kwargs),
-            use_tqdm=bool(use_tqdm),
-            chat_template_kwargs=template_kwargs,
-            lora_request=lora_request,
-        )
-        assert isinstance(results, list)
-        return self._outputs(results, lora_request)
+        params = self._native_params(sampling_params, tokenization_kwargs)
+        # Not `native.chat`, which would take gpt-oss's reasoning and calls out of the text.
+        engine = self.native.engine
+        prompts = chat_prompts(engine, conversations, False, (), template_kwargs)
+        with strings_as_paths():
+            job = engine.prepare_generate(prompts, params, has_special_tokens=True, lora_request=lora_request)
+        return self._outputs(job.run(bool(use_tqdm)), lora_request)
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """Level 1 frees the device, 2 also drops the weights, and 0 only pauses."""

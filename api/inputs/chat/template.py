@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from logitrt.api.inputs.chat.forms import ContentForm, Form, NoContent, forms_of
+from logitrt.api.inputs.chat.harmony import check_reasoning_effort, harmony_messages, is_harmony, with_descriptions
 from logitrt.api.inputs.chat.skeleton import Losses, Skeleton, mark_parts
 from logitrt.api.inputs.conversation import REASONING_FIELDS, Message, as_parts, image_parts, read_conversation
 from logitrt.api.inputs.images.placeholders import Placeholder
@@ -96,12 +97,18 @@ class _Template:
         if not self._hf_tokenizer.chat_template and not name_or_source:
             raise ValueError("this model's tokenizer has no chat template; use generate with plain text")
         self.source: str = self._hf_tokenizer.get_chat_template(name_or_source, self.tools)
+        self._is_harmony = is_harmony(self.source)
+        if self._is_harmony and "reasoning_effort" in arguments:
+            check_reasoning_effort(arguments["reasoning_effort"])
         self._arguments = arguments
         self._placeholder = placeholder.text if placeholder else ""
         self.image_text = placeholder.in_message if placeholder else ""
 
     def render(self, messages: list[Message], tools: Sequence[Any] | None) -> str:
         stop_if_cancelled()
+        if self._is_harmony:
+            messages = harmony_messages(messages)
+            tools = tools and with_descriptions(tools)
         apply = self._hf_tokenizer.apply_chat_template
         try:
             return str(apply(messages, tools=tools, chat_template=self.source, **self._arguments))

@@ -16,6 +16,8 @@ from logitrt.api.inputs.images.parts import ImagePart
 from logitrt.api.inputs.tokenizer import Tokenizer
 
 _MARKER = "LOGITRTMARKER7"
+_HARMONY_CALL = "<|call|>"
+_REASONING_CLOSERS = ("</think>", "<channel|>")
 _UNCLOSED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 
@@ -46,8 +48,19 @@ class TurnReader:
         context = self._context(chat, chat.messages[:index])
         whole = chat.render(self._tokenizer, chat.messages[: index + 1], add_generation_prompt=False)
         reply = whole[len(context) :] if whole.startswith(context) else self._reply_by_marker(chat, index)
+        if reply.count(_HARMONY_CALL) > 1 and len(message.get("tool_calls", ())) > 1:
+            raise ValueError(
+                f"message {index} has several tool calls, but this model ends its turn at the first; give each call a "
+                "message of its own, followed by its result"
+            )
         if any(message.get(field) and str(message[field]).strip() not in reply for field in REASONING_FIELDS):
             warnings.warn("the chat template leaves out a reply's reasoning, so it is not scored", stacklevel=2)
+        elif any(map(message.get, REASONING_FIELDS)) and context.rstrip().endswith(_REASONING_CLOSERS):
+            warnings.warn(
+                "a reply has reasoning, but its prompt has turned reasoning off; set enable_thinking in "
+                "chat_template_kwargs",
+                stacklevel=2,
+            )
         return Turn(index, context, self._through_end_token(reply, message))
 
     def _context(self, chat: ChatInput, earlier: list[Message]) -> str:

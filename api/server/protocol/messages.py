@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from logitrt.api.inputs.chat.harmony import check_reasoning_effort, is_harmony
 from logitrt.api.server import limits
 from logitrt.api.server.errors import ApiError
 from logitrt.api.server.protocol.base import StrictModel
@@ -69,6 +70,11 @@ class ChatFields(TemplateFields):
             if getattr(self, name) and not any(variable in template for variable in read_as):
                 message = f"{name} is not supported: the chat template does not read it"
                 raise ApiError(400, message, param=name, code="unsupported_parameter")
+        if self.reasoning_effort and is_harmony(template):
+            try:
+                check_reasoning_effort(self.reasoning_effort)
+            except ValueError as error:
+                raise ApiError(400, str(error), param="reasoning_effort") from None
 
 
 class ConversationLimits:

@@ -1,10 +1,12 @@
 """`/v1/chat/completions`."""
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 from logitrt.api.engine.generation_job import GenerationJob
+from logitrt.api.generation.harmony.channels import channels_of
 from logitrt.api.generation.reasoning import PARSERS, Reasoning
 from logitrt.api.generation.tool_calls import Tools
 from logitrt.api.inputs.chat import RenderedChat, chat_prompt
@@ -56,7 +58,9 @@ def _prepare(model: ServedModel, request: ChatCompletionRequest) -> _PreparedCha
     params = sampling_params(model, request)
 
     with errors_in_own_words(request):
-        if parser := model.settings.reasoning_parser:
+        tools.use_channels(channels_of(model.tokenizer.vocabulary, [text]))
+        parser = model.settings.reasoning_parser
+        if parser in PARSERS and not tools.channels:
             is_continued = request.template_kwargs().get("continue_final_message")
             tools.reasoning = Reasoning(PARSERS[parser], text, _last_text(request) if is_continued else "")
             if params.guided_decoding:
@@ -136,7 +140,11 @@ class ChatResponse(GenerationResponse):
         object_name = "chat.completion.chunk" if request.stream else "chat.completion"
         super().__init__(model, request, results, id_prefix="chatcmpl", object_name=object_name)
         self._vocabulary = model.tokenizer.vocabulary
-        self._reasoning = tools.reasoning
+        self._count_reasoning: Callable[[Sequence[int]], int] | None = None
+        if tools.channels:
+            self._count_reasoning = tools.channels.count_tokens
+        elif tools.reasoning:
+            self._count_reasoning = partial(tools.reasoning.count_tokens, self._vocabulary)
         prompt = results[0].prompt or ""
         self._writers = [  # by sample
             MessageWriter(request, tools, self._vocabulary, prompt=prompt, echoed=echoed) for _ in range(request.n)
@@ -157,10 +165,10 @@ class ChatResponse(GenerationResponse):
         return {key: self._writers[output.index].advance(output, is_first), "logprobs": self._logprobs(output)}
 
     def usage_details(self) -> dict[str, object]:
-        if self._reasoning is None:
+        if self._count_reasoning is None:
             return {}
         outputs = self._results[0].outputs
-        count = sum(self._reasoning.count_tokens(self._vocabulary, output.token_ids) for output in outputs)
+        count = sum(self._count_reasoning(output.token_ids) for output in outputs)
         return {"completion_tokens_details": {"reasoning_tokens": count}}
 
     def _logprobs(self, output: CompletionOutput) -> dict[str, Any] | None:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from jinja2 import TemplateError
 
 from logitrt.api.engine.handle import EngineHandle
+from logitrt.api.generation.harmony.channels import PARSER_NAME, has_channels
 from logitrt.api.lora import LoRARequest
 from logitrt.api.server import limits
 from logitrt.api.server.admission.images import ImageAdmission, Job
@@ -34,6 +35,10 @@ class ServedModel:
         self._created = int(time.time())
         if settings.chat_template is not None:
             self.tokenizer.hf_tokenizer.chat_template = _checked_template(settings.chat_template)
+        if settings.reasoning_parser == PARSER_NAME and not has_channels(self.tokenizer.vocabulary):
+            raise ValueError(
+                f"--reasoning-parser {PARSER_NAME} needs gpt-oss's special tokens, and this model lacks them"
+            )
         for name, path in settings.lora_modules.items():
             try:
                 self.adapters.add(engine.pin_adapter(name, path))

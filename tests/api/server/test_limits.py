@@ -234,7 +234,7 @@ def test_stop_strings_are_not_listed_while_they_cannot_stop(llm, monkeypatch):
 
 
 def test_few_malformed_calls_are_tried(monkeypatch):
-    attempts = count_calls(monkeypatch, tool_parser.ToolParser, "_read_after")
+    attempts = count_calls(monkeypatch, tool_parser.CallReader, "read_after")
     text = "<tool_call>{" * 5000
     assert Tools([PING], "auto").split(text) == (text, [])
     assert len(attempts) == tool_parser.MAX_MALFORMED_CALLS

@@ -24,8 +24,10 @@ class MessageWriter:
         self._prompt = prompt
         self._echoed = echoed
         self._splitter = ReasoningSplitter(tools.reasoning) if tools.reasoning else None
-        self._settled = SettledText("" if tools.reasoning else prompt) if tools.finds_calls else None
+        has_calls_in_text = tools.finds_calls and not tools.channels
+        self._settled = SettledText("" if tools.reasoning else prompt) if has_calls_in_text else None
         self._num_characters_sent = 0  # of the content
+        self._num_reasoning_sent = 0  # with channels
 
     def advance(self, output: CompletionOutput, is_first: bool) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "refusal": None} if is_first else {}
@@ -34,24 +36,33 @@ class MessageWriter:
             message["content"] = echoed + output.text_diff
             return message
 
-        answer = output.text
-        if self._splitter:
-            reasoning, answer = self._splitter.advance(answer, is_final=output.finish_reason is not None)
-            reasoning = self._shown(reasoning) if self._request.include_reasoning else ""
-            if reasoning or is_first:
-                message |= dict.fromkeys(_REASONING_FIELDS, reasoning or None)
+        has_reasoning = bool(self._splitter or self._tools.channels)
+        reasoning, answer = self._part(output)
+        if not self._request.include_reasoning:
+            reasoning = ""
+        if has_reasoning and (reasoning or is_first):
+            message |= dict.fromkeys(_REASONING_FIELDS, reasoning or None)
 
         content = echoed + self._new_content(output, answer)
         calls = output.tool_calls
-        if content or not (calls or self._splitter):
+        if content or not (calls or has_reasoning):
             message["content"] = content
-        elif is_first or not self._splitter:
+        elif is_first or not has_reasoning:
             message["content"] = None
         if calls and self._request.stream:
             message["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
         elif calls:
             message["tool_calls"] = calls
         return message
+
+    def _part(self, output: CompletionOutput) -> tuple[str, str]:
+        """The reasoning that is new, and all the answer so far."""
+        if self._splitter:
+            reasoning, answer = self._splitter.advance(output.text, is_final=output.finish_reason is not None)
+            return self._shown(reasoning), answer
+        reasoning = (output.reasoning or "")[self._num_reasoning_sent :]
+        self._num_reasoning_sent += len(reasoning)
+        return reasoning, output.text
 
     def _new_content(self, output: CompletionOutput, answer: str) -> str:
         """Text that may be part of a call is held back. The calls are sent whole, in the choice's last chunk."""

@@ -1,0 +1,1 @@
+"""The syntax of each family's tool calls."""

@@ -1,0 +1,1 @@
+"""Answers in harmony, gpt-oss's chat format."""
