@@ -253,4 +253,4 @@ def test_a_stream_with_tools_searches_only_the_end_of_its_text(monkeypatch, open
     settled = tool_parser.SettledText("")
     text = opening + " word" * 500
     assert "".join(settled.advance(text[:size]) for size in range(len(text) + 1)) == text
-    assert max(searched) < 20
+    assert max(searched) <= max(map(len, tool_parser.MARKERS)) + 1  # the new character, and a marker before it
