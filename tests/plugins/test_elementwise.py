@@ -123,3 +123,28 @@ def test_fast_sigmoids_are_as_exact_as_fp32_over_their_whole_range(open_device, 
         "quick_gelu": exact * expit(1.702 * exact),
     }
     np.testing.assert_allclose(to_host(device, out), expected[activation], rtol=1e-6, atol=1e-7)
+
+
+@on_each_device
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 2056), ("float32", 1030)])
+def test_gates_sums_and_the_clamped_swiglu(open_device, kind, dtype, width):
+    device = open_device(kind)
+    rng = np.random.default_rng(0)
+    activation, gated = ("silu", True) if dtype == "bfloat16" else ("gelu", False)  # variants compiled above
+    kernels = ActivationKernels(device, activation_defines(dtype, [width], activation, gated=gated), swiglu_limit=0.5)
+    x = Operand(device, rng, dtype, (ROWS, width))
+    y = Operand(device, rng, dtype, (ROWS, width))
+    column = Operand(device, rng, dtype, (ROWS, 1))
+    out = device.allocate((ROWS, width), DTYPES[dtype])
+
+    kernels.gate(num_rows=ROWS, x=x.on_device, gate=y.on_device, activation="silu", out=out)
+    assert_close(device, out, x.exact * y.exact * y.exact.sigmoid())
+    kernels.gate(num_rows=ROWS, x=x.on_device, gate=column.on_device, activation="sigmoid", out=out)
+    assert_close(device, out, x.exact * column.exact.sigmoid())
+    kernels.sum(num_rows=ROWS, x=x.on_device, y=y.on_device, scale=0.7, out=out)
+    assert_close(device, out, (x.exact + y.exact) * 0.7)
+    if gated:
+        both = Operand(device, rng, dtype, (ROWS, 2 * width))
+        kernels.activate(num_rows=ROWS, x=both.on_device, bias=None, out=out)
+        gate = both.exact[:, :width].clamp(max=0.5)
+        assert_close(device, out, gate * gate.sigmoid() * (both.exact[:, width:].clamp(-0.5, 0.5) + 1))
