@@ -3,16 +3,15 @@
 import math
 from typing import Generic, Literal, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from logitrt.build.model.kinds import Activation
 from logitrt.build.model.operations import StageSpec
 from logitrt.build.model.stages import Stage
+from logitrt.plugins.gemm.formats import E2M1_VALUES, E4M3_VALUES
 from logitrt.runtime.backends.gpu.checks.routing import route
 from logitrt.utils.arrays import Array
 
-_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 Spec = TypeVar("Spec", bound=StageSpec)
 
 
@@ -139,11 +138,11 @@ class ReferenceOperations(DenseReference[Stage]):
         _, inputs = self._spec.matrix_shape(module)
         groups = np.arange(inputs) // held_as.group
         if held_as.kind == "fp8":
-            values = self._weight(module, "bytes").view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+            values = E4M3_VALUES[self._weight(module, "bytes")].astype(np.float64)
             return values * self._weight(module, "block_scales")[:, groups]
         nibbles = _unpack_nibbles(self._weight(module, "nibbles"))
         if held_as.kind == "mxfp4":
-            return _E2M1[nibbles] * 2 ** (self._weight(module, "exponents")[:, groups] - 127.0)
+            return E2M1_VALUES[nibbles] * 2 ** (self._weight(module, "exponents")[:, groups] - 127.0)
         zeros = _unpack_nibbles(self._weight(module, "zeros"))[:, groups]
         return (nibbles - zeros) * self._weight(module, "scales").astype(np.float64)[:, groups]
 
