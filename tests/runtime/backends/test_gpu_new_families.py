@@ -128,7 +128,16 @@ def test_sleep_drops_every_pool_and_new_weights_take_effect(open_cublas, tiny, t
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "deepseek-v3"])
 def test_an_adapter_matches_peft_beside_the_base_model(open_gpu, tiny, tmp_path, name):
-    targets = ["q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "in_proj_qkv", "in_proj_z", "in_proj_a", "o_proj"]
+    targets = [
+        "q_proj",
+        "q_a_proj",
+        "q_b_proj",
+        "kv_a_proj_with_mqa",
+        "in_proj_qkv",
+        "in_proj_z",
+        "in_proj_a",
+        "o_proj",
+    ]
     folder = save_adapter(tiny(name), tmp_path / "adapter", target_modules=targets)
     llm = open_gpu(tiny(name), max_num_tokens=16, enable_lora=True, max_loras=1, max_lora_rank=16)
     ids = random_ids(30)
