@@ -29,6 +29,8 @@ SUITES = (
     "startup",
     "host",
     "four_bit",
+    "fp8",
+    "hybrid",
     "bulk_files",
     "everyday",
     "images",
@@ -37,15 +39,19 @@ SUITES = (
     "sleep",
 )
 PARTS = ("everyday-chat", "everyday-document", "everyday-compare")
-GPU_ONLY = ("steps", "kernels", "sleep")
+QUICK = ("steps", "kernels", "sleep")
+GPU_ONLY = (*QUICK, "fp8")
+EMULATED = (*GPU_ONLY, "hybrid")
 CPU_BY_DEFAULT = ("evaluation", "bulk_files")
 
 
 def _default_suites(device: str, quick: bool) -> list[str]:
     if device == "cpu":
         return [name for name in SUITES if name not in GPU_ONLY]
-    if quick or device == "emulator":
-        return list(GPU_ONLY)
+    if quick:
+        return list(QUICK)
+    if device == "emulator":
+        return list(EMULATED)
     return [name for name in SUITES if name not in CPU_BY_DEFAULT]
 
 
@@ -76,6 +82,7 @@ def _hardware(device: str) -> str:
 )
 @click.option("--model", help="Instead of SmolLM2-135M on a CPU, or a Llama shape with random weights on a GPU.")
 @click.option("--image-model", help="For the images suite, instead of SmolVLM-256M.")
+@click.option("--hybrid-model", help="For the hybrid suite, instead of a Qwen3.5 shape with random weights.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
 @click.option("--json", "json_path", type=Path, help="Also write the rows to this file.")
 @click.option("--chart", "chart_path", type=Path, help="Also draw them, as SVG or PNG.")
@@ -88,6 +95,7 @@ def main(
     device: str | None,
     model: str | None,
     image_model: str | None,
+    hybrid_model: str | None,
     rounds: int,
     json_path: Path | None,
     chart_path: Path | None,
@@ -103,8 +111,8 @@ def main(
         raise click.ClickException(unavailable_reason)
     if device == "cpu" and (profile or set(suites) & set(GPU_ONLY)):
         raise click.ClickException(f"{', '.join(GPU_ONLY)} and --profile need a GPU, or --device emulator")
-    if device == "emulator" and set(suites) - set(GPU_ONLY):
-        raise click.ClickException(f"the emulator runs only {', '.join(GPU_ONLY)} and --profile")
+    if device == "emulator" and set(suites) - set(EMULATED):
+        raise click.ClickException(f"the emulator runs only {', '.join(EMULATED)} and --profile")
     names = list(suites)
     if not names and not profile:
         names = _default_suites(device, quick)
@@ -127,6 +135,7 @@ def main(
             quick=quick,
             tokens=tokens,
             image_model=image_model,
+            hybrid_model=hybrid_model,
         )
         if device == "emulator":
             from benchmarks.emulator import emulated

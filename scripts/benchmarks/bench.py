@@ -1,7 +1,7 @@
 """The model under test, loaded in logitrt and in transformers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -48,8 +48,15 @@ class Bench:
     quick: bool = False
     tokens: int | None = None  # the length of the everyday suite's texts
     image_model: str | None = None  # for the images suite
+    hybrid_model: str | None = None  # for the hybrid suite
     shrink: int = 1  # divides the size of each workload, on the emulator
     trace: Callable[[Callable[[], object]], list[Span]] = trace_gpu
+
+    def with_model(self, model: str, folder: str) -> "Bench":
+        """The same settings and back ends, for another model. Its engine goes in `folder` of the scratch space."""
+        other = replace(self, model=model, scratch=self.scratch / folder)
+        other.backends = self.backends
+        return other
 
     def sized(self, number: int) -> int:
         """A workload's size, shrunk when only the benchmark's own code is being tried."""
@@ -97,11 +104,12 @@ class Bench:
         """The model that was named. By default, SmolLM2 on a CPU, and a Llama with random weights on a GPU."""
         if self.model or not self.on_gpu:
             return locate(self.model or "HuggingFaceTB/SmolLM2-135M-Instruct")
-        with torch.device("cuda"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                transformers.LlamaConfig(**SHAPES[self.shape]), dtype=torch.bfloat16
-            )
-        folder = self.scratch / self.shape
+        return self.random_checkpoint(self.shape, transformers.LlamaConfig(**SHAPES[self.shape]))
+
+    def random_checkpoint(self, name: str, config: transformers.PreTrainedConfig) -> Path:
+        with torch.device(self.device):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        folder = self.scratch / name
         model.save_pretrained(folder)
         # The weights are random, so any tokenizer will do.
         load_tokenizer(locate("EleutherAI/pythia-14m", weights=False)).save_pretrained(folder)

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import floor
 from benchmarks.bench import Bench
 from benchmarks.trace import Span
-from support import checkpoints
+from support import checkpoints, new_families
 from support.emulator.device import EmulatedDevice
 from support.emulator.tensorrt import Rig
 
@@ -28,9 +28,14 @@ def emulated(bench: Bench) -> Iterator[Bench]:
 
         model = bench.model or _toy_checkpoint(bench.scratch)
         toy = Bench(False, str(model), bench.rounds, bench.scratch, quick=bench.quick, shrink=128, trace=trace)
+        toy.hybrid_model = bench.hybrid_model or str(_toy_hybrid(bench.scratch))
         toy.backends = bench.gpu_backends()
         yield toy
 
 
 def _toy_checkpoint(scratch: Path) -> Path:
     return checkpoints.save_checkpoint(scratch / "toy", checkpoints.CONFIGS["llama"])
+
+
+def _toy_hybrid(scratch: Path) -> Path:
+    return checkpoints.save_checkpoint(scratch / "toy-hybrid", new_families.NEW_CONFIGS["qwen3.5"])

@@ -32,8 +32,9 @@ class Floor:
     def __init__(self, spec: ModelSpec, device: str, dtype: str) -> None:
         self._spec, self._on_gpu = spec, device == "cuda"
         self._kind = {"device": device, "dtype": getattr(torch, dtype)}
-        shapes = [s for name, s in spec.weight_shapes.items() if name.startswith("layers.") and len(s) == 2]
-        self._body = [self._random(*shape) for shape in shapes]
+        self.attention_layers = [layer.attention for layer in spec.layers if layer.attention]
+        linears = [linear for weights in spec.layer_weights for linear in weights.linears.values()]
+        self._body = [self._random(copies * outputs, inputs) for outputs, inputs, copies in linears]
         self._head = self._random(padded_vocab(spec.vocab_size), spec.hidden_size)
 
     def _random(self, *shape: int) -> torch.Tensor:
@@ -49,7 +50,7 @@ class Floor:
         return seconds_of(graph.replay, torch.cuda.synchronize)
 
     def body(self, rows: int) -> float:
-        inputs = {weight.shape[1]: self._random(rows, weight.shape[1]) for weight in self._body[:4]}
+        inputs = {width: self._random(rows, width) for width in {weight.shape[1] for weight in self._body}}
 
         def gemms() -> None:
             for weight in self._body:
@@ -68,9 +69,14 @@ class Floor:
         target = torch.empty_like(source)
         return 2 * source.nbytes / self._time(lambda: target.copy_(source))
 
-    def kv_bytes(self, tokens: int) -> int:
-        spec = self._spec
-        return tokens * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim * self._head.element_size()
+    def cache_bytes(self, tokens: int) -> int:
+        """What one decode moves after so many tokens: it reads the K/V that it sees, and reads and writes each state."""
+        kv_values = sum(
+            min(tokens, shape.window or tokens) * shape.kv_heads * shape.head_dim * (1 if shape.latent_dim else 2)
+            for shape in self.attention_layers
+        )
+        state_values = sum(layer.delta_net.state_size for layer in self._spec.layers if layer.delta_net)
+        return kv_values * self._head.element_size() + 2 * state_values * torch.float32.itemsize
 
     @property
     def weight_bytes(self) -> int:
@@ -78,8 +84,9 @@ class Floor:
 
     def attention(self, count: int, length: int, *, flash_only: bool = False) -> float:
         """One layer's causal attention, by the fastest kernel that torch has for it."""
-        spec, times = self._spec, []
-        q, k, v = (self._random(count, n, length, spec.head_dim) for n in (spec.num_heads, *[spec.num_kv_heads] * 2))
+        shape = self.attention_layers[0]
+        times = []
+        q, k, v = (self._random(count, n, length, shape.head_dim) for n in (shape.heads, *[shape.kv_heads] * 2))
         attend = torch.nn.functional.scaled_dot_product_attention
         for backend in _FUSED_ATTENTION[: 1 if flash_only else None]:
             with contextlib.suppress(RuntimeError), sdpa_kernel(backend):  # not every kernel takes every shape

@@ -29,8 +29,8 @@ def _target(bench: Bench, peer_name: str, num_prompts: int) -> float | None:
     return 8 if num_prompts == 1 else 5
 
 
-def _against(
-    bench: Bench, llms: list[LLM], peer_name: str, peer: Generate, num_prompts: int, seed: int
+def against(
+    bench: Bench, llms: list[LLM], peer_name: str, peer: Generate, num_prompts: int, seed: int, target: float | None
 ) -> Iterator[Row]:
     num_tokens = bench.sized(128 if bench.on_gpu else 64)
     lengths = np.linspace(8, 128, num_prompts).astype(int).tolist() if num_prompts > 1 else [32]
@@ -50,7 +50,7 @@ def _against(
             peer=peer_name,
             theirs=seconds[peer_name],
             amount=(num_prompts * num_tokens, "tokens"),
-            target=_target(bench, peer_name, num_prompts),
+            target=target,
         )
 
 
@@ -60,4 +60,5 @@ def run(bench: Bench) -> Iterator[Row]:
         for index, (peer_name, open_peer) in enumerate(installed(bench).items()):
             with open_peer(bench) as peer:
                 for num_prompts in (1, 64 if bench.on_gpu else 16):
-                    yield from _against(bench, llms, peer_name, peer, num_prompts, seed=100 * index)
+                    target = _target(bench, peer_name, num_prompts)
+                    yield from against(bench, llms, peer_name, peer, num_prompts, seed=100 * index, target=target)

@@ -24,7 +24,7 @@ class IdleExecutor:
     def __init__(self, engine: Path) -> None:
         spec = Manifest.read(engine).spec
         self._vocab_size = spec.vocab_size
-        self._planner = AttentionPlanner(spec.layer(0).attention, _MULTIPROCESSORS, self.limits.table_size)
+        self._planner = AttentionPlanner(spec.attention_shapes[0], _MULTIPROCESSORS, self.limits.table_size)
         self._words = np.random.default_rng(0).integers(300, 5000, 2**16, np.int32)
 
     def forward(self, batch: Batch) -> None:

@@ -1,6 +1,6 @@
 """Groups of sequences that share a prefix, scoring only the part that differs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ from benchmarks.bench import Bench
 from benchmarks.measure import Row, compare, race
 
 GROUP_SIZE = 100
+PLAIN = "transformers"
+BY_HAND = "transformers, prefix cached by hand"
 
 
 class Workload(NamedTuple):
@@ -67,11 +69,11 @@ def cached_by_hand(bench: Bench, prefix: list[int], tails: list[list[int]]) -> l
     return _sums(torch.cat([first_logits, later_logits], dim=1), ids)
 
 
-def run(bench: Bench) -> Iterator[Row]:
-    workload = GPU_WORKLOAD if bench.on_gpu else CPU_WORKLOAD
+def against(bench: Bench, workload: Workload, targets: Mapping[str, float]) -> Iterator[Row]:
+    """`targets` names the peers to run: PLAIN, and perhaps BY_HAND."""
     rounds = [Round(bench, workload, number) for number in range(bench.rounds + 1)]
     num_plain = workload.num_plain_tails
-    sums: dict[str, list[float]] = {}  # of the sequences that all three score: the first tails of the first group
+    sums: dict[str, list[float]] = {}  # of the sequences that all score: the first tails of the first group
 
     with bench.open_llm() as llm:
 
@@ -86,27 +88,32 @@ def run(bench: Bench) -> Iterator[Row]:
 
         def run_by_hand(number: int) -> None:
             results = [cached_by_hand(bench, prefix, tails) for prefix, tails in rounds[number].peer_groups]
-            sums["by hand"] = results[0][:num_plain]
+            sums[BY_HAND] = results[0][:num_plain]
 
         def run_plain(number: int) -> None:
             results = [plain(bench, prefix, tails[:num_plain]) for prefix, tails in rounds[number].peer_groups]
-            sums["plain"] = results[0]
+            sums[PLAIN] = results[0]
 
-        seconds = race({"ours": run_ours, "by hand": run_by_hand, "plain": run_plain}, bench.rounds)
+        peers = {PLAIN: run_plain, BY_HAND: run_by_hand}
+        seconds = race({"ours": run_ours} | {peer: peers[peer] for peer in targets}, bench.rounds)
     for values in sums.values():
-        np.testing.assert_allclose(values, sums["plain"], rtol=0.02 if bench.on_gpu else 1e-4)
+        np.testing.assert_allclose(values, sums[PLAIN], rtol=0.02 if bench.on_gpu else 1e-4)
 
     num_sequences = workload.num_groups * GROUP_SIZE
-    for name, peer, tails_per_group, target in (
-        ("plain", "transformers", num_plain, 20 if bench.on_gpu else 15),
-        ("by hand", "transformers, prefix cached by hand", GROUP_SIZE, 5 if bench.on_gpu else 1.2),
-    ):
-        scale = num_sequences / (workload.num_peer_groups * tails_per_group)
+    for peer, target in targets.items():
+        num_timed = workload.num_peer_groups * (num_plain if peer == PLAIN else GROUP_SIZE)
         yield compare(
             work=f"Score, groups of {GROUP_SIZE} x ({workload.prefix_tokens} shared + {workload.tail_tokens})",
             ours=seconds["ours"],
             peer=peer,
-            theirs=[time * scale for time in seconds[name]],
+            theirs=[time * num_sequences / num_timed for time in seconds[peer]],
             amount=(num_sequences, "sequences"),
             target=target,
+            note=f"the peer is timed on {num_timed:,} of the {num_sequences:,}" if num_timed < num_sequences else "",
         )
+
+
+def run(bench: Bench) -> Iterator[Row]:
+    if bench.on_gpu:
+        return against(bench, GPU_WORKLOAD, {PLAIN: 20, BY_HAND: 5})
+    return against(bench, CPU_WORKLOAD, {PLAIN: 15, BY_HAND: 1.2})

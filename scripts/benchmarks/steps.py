@@ -68,17 +68,23 @@ def decode_seconds(bench: Bench, llm: LLM, count: int, logprobs: int | None = No
     return [each / bench.sized(DECODE_STEPS) for each in _seconds(bench, decode_work(bench, llm, count, logprobs))]
 
 
-def _decode(bench: Bench, llm: LLM) -> Iterator[Row]:
+def decode_row(bench: Bench, llm: LLM, count: int, seconds: list[float], most: float) -> Row:
+    """A step of `count` sequences may take at `most` so many times the floor's time."""
     floor = bench.floor
+    cache_bytes = count * floor.cache_bytes(bench.sized(_CONTEXT_TOKENS + DECODE_STEPS // 2))
+    least = floor.body(count) + floor.lm_head(count) + cache_bytes / floor.bandwidth
+    note = f"{(floor.weight_bytes + cache_bytes) / np.median(seconds) / 1e9:,.0f} of {floor.bandwidth / 1e9:,.0f} GB/s"
+    work = f"{llm.backend}: decode, {count}"
+    return compare(work, seconds, "the floor", [least], (count, "tokens"), bench.target(llm, 1 / most), note)
+
+
+def _decode(bench: Bench, llm: LLM) -> Iterator[Row]:
     for count, most in zip(decode_counts(bench), TARGETS[bench.shape].decode, strict=True):
         seconds = decode_seconds(bench, llm, count)
-        kv_bytes = floor.kv_bytes(count * bench.sized(_CONTEXT_TOKENS + DECODE_STEPS // 2))
-        least = floor.body(count) + floor.lm_head(count) + kv_bytes / floor.bandwidth
-        note = f"{(floor.weight_bytes + kv_bytes) / np.median(seconds) / 1e9:,.0f} of {floor.bandwidth / 1e9:,.0f} GB/s"
-        work = f"{llm.backend}: decode, {count}"
-        yield compare(work, seconds, "the floor", [least], (count, "tokens"), bench.target(llm, 1 / most), note)
+        yield decode_row(bench, llm, count, seconds, most)
+    work = f"{llm.backend}: decode, {count}, logprobs=5"
     with_logprobs = decode_seconds(bench, llm, count, logprobs=5)
-    yield compare(f"{work}, logprobs=5", with_logprobs, "none", seconds, (count, "tokens"), bench.target(llm, 1 / 1.03))
+    yield compare(work, with_logprobs, "none", seconds, (count, "tokens"), bench.target(llm, 1 / 1.03))
 
 
 def _prefill(bench: Bench, llm: LLM) -> Iterator[Row]:
@@ -86,9 +92,8 @@ def _prefill(bench: Bench, llm: LLM) -> Iterator[Row]:
     target = bench.target(llm, TARGETS[bench.shape].prefill)
     for count, length in prefill_shapes(bench):
         seconds = _seconds(bench, prefill_work(bench, llm, count, length))
-        least = (
-            floor.body(count * length) + floor.lm_head(count) + bench.spec.num_layers * floor.attention(count, length)
-        )
+        attention = len(floor.attention_layers) * floor.attention(count, length)
+        least = floor.body(count * length) + floor.lm_head(count) + attention
         work = f"{llm.backend}: prefill, {count} x {length}"
         yield compare(work, seconds, "the floor", [least], (count * length, "tokens"), target)
 

@@ -70,6 +70,21 @@ def test_the_sleep_suite_runs_on_the_emulator(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.long
+def test_the_hybrid_suite_runs(tiny, tmp_path, monkeypatch):
+    rows = rows_of(["hybrid", "--device", "cpu", "--hybrid-model", tiny("qwen3.5")], tmp_path, monkeypatch)
+    assert [row["target"] for row in rows] == [1.5, 1.5, 10, None] and all(row["ratio"] > 0 for row in rows)
+    assert rows[2]["note"] == "the peer is timed on 4 of the 100"
+
+
+@pytest.mark.long
+@pytest.mark.needs_compiler
+@pytest.mark.parametrize(("suite", "targets"), [("hybrid", [1 / 1.35]), ("fp8", [None, 1 / 0.7])])
+def test_the_hybrid_and_fp8_suites_run_on_the_emulator(tmp_path, monkeypatch, suite, targets):
+    rows = rows_of([suite, "--device", "emulator", "--quick"], tmp_path, monkeypatch)
+    assert [row["target"] for row in rows] == targets and all(row["ratio"] > 0 for row in rows)
+
+
+@pytest.mark.long
 def test_the_adapters_suite_runs(tiny, tmp_path, monkeypatch):
     *speeds, accuracy = rows_of(["adapters", "--device", "cpu", "--model", tiny()], tmp_path, monkeypatch)
     assert len(speeds) == 6 and all(row["ratio"] > 0 for row in speeds)
