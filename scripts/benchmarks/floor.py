@@ -70,7 +70,7 @@ class Floor:
         return 2 * source.nbytes / self._time(lambda: target.copy_(source))
 
     def cache_bytes(self, tokens: int) -> int:
-        """What one decode moves after so many tokens: it reads the K/V that it sees, and reads and writes each state."""
+        """What a decode after so many tokens moves: it reads the K/V that it sees, and reads and writes states."""
         kv_values = sum(
             min(tokens, shape.window or tokens) * shape.kv_heads * shape.head_dim * (1 if shape.latent_dim else 2)
             for shape in self.attention_layers

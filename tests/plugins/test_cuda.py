@@ -17,6 +17,9 @@ from logitrt.plugins.cuda import nvrtc
 from logitrt.plugins.cuda.device import to_device, to_host
 from logitrt.plugins.cuda.nvrtc import compile_kernels
 from logitrt.plugins.cuda.source import PLUGINS, SCALAR_CODES
+from logitrt.plugins.delta_net.cuda import delta_net_defines
+from logitrt.plugins.delta_net.kernel_specs import DELTA_NET_CU
+from logitrt.plugins.delta_net.shape import DeltaNetShape
 from logitrt.plugins.elementwise.cuda import activation_defines, norm_defines
 from logitrt.plugins.elementwise.kernel_specs import ACTIVATION_CU, CONVERT_CU, EMBED_CU, NORM_CU
 from logitrt.plugins.gemm.cublas import Cublas, GemmShape
@@ -70,6 +73,7 @@ def variants():
         for held_as in (LinearFormat("int4", 128), LinearFormat("fp8", 128), LinearFormat("mxfp4", 32)):
             if dtype == "float32" or held_as.kind == "int4":  # test_gemm.py compiles the others
                 yield gemm_variant(dtype, inputs=4096, held_as=held_as)
+        yield DELTA_NET_CU, delta_net_defines(DeltaNetShape(2, 6, 35, 128, 4, 1e-6), dtype)
         yield LORA_CU, lora_defines(dtype, [LinearShape(3072, 2048)])
 
 

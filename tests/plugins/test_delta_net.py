@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from logitrt.build.graphs.onnx_delta_net import recur_graph
 from logitrt.plugins.batch import NO_STATE, Batch, StepStates
 from logitrt.plugins.cuda.device import to_device, to_host, write
 from logitrt.plugins.cuda.nvrtc import compile_with_report
@@ -270,9 +271,10 @@ def test_one_long_sequence_is_shared_evenly_and_one_token_wakes_no_thread():
 
 
 def test_an_onnxruntime_without_the_operator_falls_back_to_numpy_and_says_so(monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr(onnxruntime, "__version__", "1.24.1")
+    graph = recur_graph(1).replace(b"LinearAttention", b"AbsentOperation")
+    monkeypatch.setattr("logitrt.runtime.backends.cpu.delta_net.recur_graph", lambda group_size: graph)
     assert open_recur(SHAPES["qwen"], tmp_path / "weights") is cpu.recur
-    assert "onnxruntime 1.24.1 has no kernel for delta-net layers" in caplog.text
+    assert f"onnxruntime {onnxruntime.__version__} has no kernel for delta-net layers" in caplog.text
 
 
 def test_heads_too_large_for_a_gpu_are_refused_by_name():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from logitrt.build.graphs.onnx_delta_net import recur_graph
 from logitrt.plugins.delta_net.cpu import Recur, Steps, recur
@@ -15,19 +16,21 @@ from logitrt.utils.arrays import Array
 
 logger = logging.getLogger("logitrt")
 
-_FIRST_WITH_OPERATOR = (1, 25)
-
 
 def open_recur(shape: DeltaNetShape, weight_file: Path) -> Recur:
     """The fastest `recur` that this ONNX Runtime has."""
-    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < _FIRST_WITH_OPERATOR:
+    try:
+        session = open_one_thread_session(recur_graph(shape.group_size), weight_file)
+    except Fail as error:
+        if "is not a registered" not in str(error):  # the operator came in 1.25.1, and was vectorised in 1.30
+            raise
         logger.warning(
             "onnxruntime %s has no kernel for delta-net layers, so they run in NumPy, several times slower; "
             "upgrade it to 1.30 or later",
             onnxruntime.__version__,
         )
         return recur
-    return partial(_run, open_one_thread_session(recur_graph(shape.group_size), weight_file))
+    return partial(_run, session)
 
 
 def _run(session: onnxruntime.InferenceSession, steps: Steps, before: Array, after: Array) -> Array:
