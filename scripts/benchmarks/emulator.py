@@ -34,7 +34,8 @@ def emulated(bench: Bench) -> Iterator[Bench]:
 
 
 def _toy_checkpoint(scratch: Path) -> Path:
-    return checkpoints.save_checkpoint(scratch / "toy", checkpoints.CONFIGS["llama"])
+    widths = {"hidden_size": 64, "intermediate_size": 96}  # packed weights need multiples of 32
+    return checkpoints.save_checkpoint(scratch / "toy", checkpoints.CONFIGS["llama"] | widths)
 
 
 def _toy_hybrid(scratch: Path) -> Path:
