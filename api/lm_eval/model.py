@@ -161,8 +161,8 @@ def _chat_template_args(arguments: Mapping[str, Any] | None, enable_thinking: bo
 
 
 def _num_parameters(spec: ModelSpec) -> int:
-    """A 4-bit matrix counts as its weights, without their scales and zeros."""
-    weights_per_element = {"weight": 1, "bias": 1, "nibbles": 2}
+    """A quantised matrix counts as its weights, without their scales and zeros."""
+    weights_per_element = {"weight": 1, "bias": 1, "bytes": 1, "nibbles": 2}
     return sum(
         math.prod(shape) * weights_per_element.get(name.rpartition(".")[2], 0)
         for name, shape in spec.weight_shapes.items()

@@ -31,7 +31,6 @@ class FourBitMatrix(Int4Matrix):
         self._check_tensors()
         if g_idx is not None:
             self._follow_groups(g_idx, "desc_act")
-        self.order = self._order
 
     def _check_tensors(self) -> None:
         groups = ceil_div(self.inputs, self._group_size)

@@ -112,7 +112,7 @@ def test_a_newer_engine_is_refused(engine):
         (lambda folder: edit_weights(folder, lambda w: w.pop("model.norm.weight")), r"lacks the tensor norm\.weight"),
         (
             lambda f: edit_weights(f, lambda w: w.update({"model.norm.weight": np.ones(48, np.int8)})),
-            "norm.weight.* is I8",
+            "norm.weight.* is int8",
         ),
     ],
 )

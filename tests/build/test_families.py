@@ -158,7 +158,7 @@ def test_old_and_new_spellings_of_rope_agree():
         ("llama", {"sliding_window": 16}, "sliding_window"),
         ("llama", {"logit_scale": 0.5}, "logit_scale"),
         ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "fbgemm_fp8"}}, "quantization_config"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"num_key_value_heads": 3}, "key/value heads"),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),

@@ -97,18 +97,21 @@ COMPRESSED = {
 def test_a_model_that_compressed_tensors_saves(open_llm, tmp_path, name):
     import torch
 
-    library = pytest.importorskip("compressed_tensors")
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
     model = random_model(LLAMA)
     group = {"targets": ["Linear"], "weights": COMPRESSED[name]}
     ignored = ["lm_head", "model.layers.1.mlp.down_proj"]
-    library.apply_quantization_config(model, library.QuantizationConfig(config_groups={"0": group}, ignore=ignored))
+    apply_quantization_config(model, QuantizationConfig(config_groups={"0": group}, ignore=ignored))
     is_fp8 = name.startswith("fp8")
     for tensor_name, tensor in model.state_dict().items():
         if tensor_name.endswith("weight_scale"):
             tensor.uniform_(*(0.002, 0.008) if is_fp8 else (0.05, 0.1))
         elif tensor_name.endswith("weight_zero_point"):
             tensor.copy_(torch.randint(-8, 8, tensor.shape) * ("asymmetric" in name))
-    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)

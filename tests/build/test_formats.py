@@ -201,7 +201,15 @@ def test_what_older_versions_of_compressed_tensors_saved_besides(quantised, dama
         f"{UP}.weight_zero_point": lambda _: torch.zeros(192, 1, dtype=torch.int8),
         f"{UP}.weight_g_idx": lambda _: torch.full((64,), -1, dtype=torch.int32),
     }
-    np.testing.assert_equal(read_weights(damaged("compressed-int4", changes)), read_weights(quantised("compressed-int4")))
+    np.testing.assert_equal(
+        read_weights(damaged("compressed-int4", changes)), read_weights(quantised("compressed-int4"))
+    )
+
+
+def test_a_module_that_actorder_never_calibrated_keeps_its_order(damaged):
+    changes = {"model.layers.0.self_attn.o_proj.weight_g_idx": lambda old: old * 0 - 1}
+    order = read_weights(damaged("compressed-int4-reordered", changes))["layers.0.out.order"]
+    assert order.tolist() == list(range(64))
 
 
 def with_weights(group, **changes):

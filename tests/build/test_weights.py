@@ -160,11 +160,11 @@ def test_a_dynamic_rule_may_leave_the_router_in_floats(open_llm, tmp_path):
     check(open_llm(folder), folder)
 
 
-def test_a_matrix_in_the_wrong_format_is_refused_by_name(tiny, tmp_path):
+def test_a_matrix_may_be_in_floats_but_not_in_an_undeclared_format(open_llm, tiny, tmp_path):
     config = CONFIGS["mistral-awq"] | {"quantization_config": AWQ | {"modules_to_not_convert": ["down_proj"]}}
     folder = save_checkpoint(tmp_path / "partly", config, tokenizer=None)
-    with pytest.raises(ValueError, match=r"down_proj in floats.*modules_to_not_convert"):
-        Checkpoint(folder)
+    assert [module for module, _ in Checkpoint(folder).spec.layer(1).formats] == ["qkv", "out", "up"]
+    check(open_llm(folder), folder)
     edit_json(folder / "config.json", remove=["quantization_config"])
     with pytest.raises(ValueError, match=r"q_proj in 4 bits.*no quantization_config"):
         Checkpoint(folder)

@@ -29,8 +29,6 @@ class PackQuantizedMatrix(Int4Matrix):
         self._zeros = find("weight_zero_point") if is_asymmetric else find_if_present(find, "weight_zero_point")
         is_reordered = all(scheme.reordered for scheme in fitting)
         g_idx = find("weight_g_idx") if is_reordered else find_if_present(find, "weight_g_idx")
-        if g_idx is not None and not is_reordered and (g_idx.map() == -1).all():  # as it is until it is calibrated
-            g_idx = None
         may_be_reordered = g_idx is not None and any(scheme.reordered for scheme in fitting)
         held_as = LinearFormat("int4", stored_group(group_size, inputs), may_be_reordered)
         super().__init__(self._words.name, rows, inputs, held_as, _SCHEME, group_size, scales)
@@ -38,7 +36,7 @@ class PackQuantizedMatrix(Int4Matrix):
         self._check(self._words, (rows, inputs // NIBBLES_PER_WORD), INT32)
         self._check(scales, scales.shape, DTYPES.values())
         self._check_zeros(must_be_symmetric=all(scheme.symmetric for scheme in fitting))
-        if g_idx is not None:
+        if g_idx is not None and (g_idx.map() != -1).any():  # a module that was never calibrated keeps its order
             self._follow_groups(g_idx, "actorder")
         shape = find_if_present(find, "weight_shape")
         if shape is not None and shape.map().tolist() != [rows, inputs]:
