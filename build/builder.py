@@ -15,11 +15,11 @@ from logitrt.build.engine.manifest import TEXT_FORMAT, WEIGHTS, Manifest, file_e
 from logitrt.build.engine.processor import PROCESSOR_FILES, save_processor
 from logitrt.build.engine.publish import check_replaceable, publishing
 from logitrt.build.engine.tokenizer import HfTokenizer, save_tokenizer
-from logitrt.build.families import find_family
+from logitrt.build.families import find_family, has_text_config
 from logitrt.build.graphs.tensorrt import DEFAULT_MAX_NUM_TOKENS, TensorRtError, import_tensorrt, plan_recipes
 from logitrt.build.options import check_backend_and_dtype
-from logitrt.build.weights.checkpoint import Checkpoint, stated_setting, warn_of_adapter
-from logitrt.build.weights.hub import locate
+from logitrt.build.weights.checkpoint import Checkpoint, stated_setting, warn_of_adapter, weight_files
+from logitrt.build.weights.hub import SpecCheck, locate
 from logitrt.build.weights.safetensors_io import Layout, encode_tensors
 from logitrt.build.weights.tensors import common_dtype, read_pieces
 from logitrt.plugins.cuda.driver import keeping_current_context
@@ -30,6 +30,7 @@ from logitrt.utils.progress import progress_bar
 logger = logging.getLogger("logitrt")
 # Raise this when a checkpoint would be converted differently, so that cached engines are built again.
 _CONVERSION_VERSION = 2
+_QUICKLY_HASHED_BYTES = 16 * 2**30  # up to this size, finding a cached engine is quicker than reading the config
 
 
 def build_engine(
@@ -55,8 +56,9 @@ def build_engine(
     folder = locate(model, revision)
     source = folder if is_engine_folder(folder) else open_source(folder)
     with lock_for(target):
-        _build(source, target, backend, dtype, max_num_tokens, tokenizer, progress)
+        manifest = _build(source, target, backend, dtype, max_num_tokens, tokenizer, progress)
     warn_of_adapter(folder)
+    _note_parts_left_out(manifest)
     return target
 
 
@@ -84,7 +86,7 @@ def _build(
     max_num_tokens: int | None = None,
     tokenizer: HfTokenizer | None = None,
     progress: bool | None = None,
-) -> None:
+) -> Manifest:
     """The caller holds `lock_for(target)`, which cannot be taken twice."""
     with explain_full_disk(target, "nothing there has changed"), publishing(target) as draft:
         if isinstance(source, EngineFolder):
@@ -104,20 +106,45 @@ def _build(
         files = {path.relative_to(draft).as_posix(): file_entry(path) for path in draft.rglob("*") if path.is_file()}
         manifest = replace(manifest, plans=plans, files=dict(sorted(files.items())))
         manifest.write(draft)
+    return manifest
 
 
-def open_model(model: str | os.PathLike[str], revision: str | None = None) -> EngineFolder:
-    """Opens an engine folder as it is. A checkpoint's or an adapter's engine is in the cache, and built if need be."""
-    path = locate(model, revision)
+def open_model(
+    model: str | os.PathLike[str], revision: str | None = None, check: SpecCheck | None = None
+) -> EngineFolder:
+    """Opens an engine folder as it is. A checkpoint's or an adapter's engine is in the cache, and built if need be.
+
+    `check` may refuse the model before its weights are downloaded, hashed at length or converted.
+    """
+    path = locate(model, revision, check=check)
     if is_engine_folder(path):
         folder = EngineFolder(path)
         warn_of_known_faults(folder)
-        return folder
+    else:
+        folder = _open_cached(model, path, check)
+    _note_parts_left_out(folder.manifest)
+    return folder
+
+
+def _note_parts_left_out(manifest: Manifest) -> None:
+    if has_text_config(manifest.config) and not manifest.spec.vision:
+        logger.info(
+            "only the text model of this %s checkpoint is loaded, so it takes no images or audio",
+            manifest.config["model_type"],
+        )
+
+
+def _open_cached(model: str | os.PathLike[str], path: Path, check: SpecCheck | None) -> EngineFolder:
     source = open_source(path)
+    is_large = sum(file.stat().st_size for file in weight_files(source.folder)) > _QUICKLY_HASHED_BYTES
+    if check and is_large:
+        check(source.read().spec)
     target = cache_root() / "engines" / _cache_key(source)
     warn_of_adapter(path)
     if engine := _open_if_valid(target):
         return engine
+    if check and not is_large:
+        check(source.read().spec)
     try:
         with lock_for(target):
             if engine := _open_if_valid(target):  # another process built it while we waited

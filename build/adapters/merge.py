@@ -40,7 +40,7 @@ class _Changes:
 
 
 class MergedCheckpoint(Checkpoint):
-    """A 4-bit base is dequantised, since its layout cannot hold the sums."""
+    """A quantised base is dequantised, since its layout cannot hold the sums."""
 
     def __init__(self, base: Path, adapter: Path) -> None:
         with naming_adapter(adapter):

@@ -14,8 +14,9 @@ from logitrt.build.families import weight_names
 from logitrt.build.model.spec import ModelSpec
 from logitrt.build.weights.formats.specs import without_formats
 from logitrt.build.weights.mapping import WeightMapping
+from logitrt.build.weights.rows.place import Place
 from logitrt.build.weights.tensors import ConvertedTensor, Piece, ShapeError, Tensor, UnknownWeightError
-from logitrt.utils.arrays import DTYPES
+from logitrt.utils.arrays import DTYPES, Array
 
 
 class Placed(NamedTuple):
@@ -50,13 +51,14 @@ def place_low_ranks(
     spec: ModelSpec, config: dict[str, Any], low_ranks: Mapping[str, LowRank]
 ) -> dict[str, list[Placed]]:
     """By our weights' names, in the order of their rows."""
-    layers_are_transposed = weight_names(config).transposed
+    names = weight_names(config)
     stand_ins = {}
     for target, low_rank in low_ranks.items():
         shape = (len(low_rank.b), *low_rank.a.shape[1:])
         if not target.endswith(".weight"):
-            shape = (len(low_rank.a) // low_rank.rank, *shape)
-        elif layers_are_transposed and re.search(r"\.\d+\.", target):
+            is_transposed = names.stack_layout == "transposed_and_interleaved"
+            shape = (len(low_rank.a) // low_rank.rank, *(shape[::-1] if is_transposed else shape))
+        elif names.transposed and re.search(r"\.\d+\.", target):
             shape = shape[::-1]
         stand_ins[target] = stand_in(target, shape)
     placed: dict[str, list[Placed]] = {}
@@ -66,16 +68,18 @@ def place_low_ranks(
             low_rank = low_ranks[target]
             if low_rank.bias is not None and name.removesuffix("weight") + "bias" not in spec.weight_shapes:
                 raise ValueError(f"lora_bias is not supported for {target}, since the model has no bias there")
-            if target.endswith(".weight"):
+            if name.endswith(".q_absorb.weight"):
+                placed[name].extend(_place_absorbed(low_rank, Place(names, spec, name.removesuffix(".weight"))))
+            elif target.endswith(".weight"):
                 placed[name].append(_place_matrix(low_rank, list(own_pieces)))
             else:
-                placed[name].extend(_place_experts(low_rank))
+                placed[name].extend(_place_experts(low_rank, list(own_pieces)))
     return placed
 
 
 def _place_matrix(low_rank: LowRank, pieces: list[Piece]) -> Placed:
     """The pieces of one matrix are adjacent in our weight. There are several if its heads are interleaved."""
-    rows = np.concatenate([np.arange(piece.rows.start, piece.rows.stop) for piece in pieces])
+    rows = _source_rows(pieces)
     a = low_rank.a.reshape(low_rank.rank, -1)
     magnitude = low_rank.magnitude
     bias = low_rank.bias
@@ -83,7 +87,7 @@ def _place_matrix(low_rank: LowRank, pieces: list[Piece]) -> Placed:
     for kind, vector in (("lora_magnitude_vector", magnitude), ("lora_B.bias", bias)):
         if vector is not None and vector.shape != (num_outputs,):
             raise ValueError(f"the {kind} for {low_rank.target} is {list(vector.shape)}, not [{num_outputs}]")
-    if magnitude is not None and len(rows) < len(low_rank.b):
+    if magnitude is not None and low_rank.is_embedding and len(rows) < len(low_rank.b):
         raise ValueError(f"use_dora is not supported for {low_rank.target}, since the engine keeps only part of it")
     if magnitude is not None and not low_rank.is_embedding:
         magnitude = magnitude[rows]
@@ -92,10 +96,29 @@ def _place_matrix(low_rank: LowRank, pieces: list[Piece]) -> Placed:
     return Placed(pieces[0].at, replace(low_rank, a=a, b=low_rank.b[rows], magnitude=magnitude, bias=bias))
 
 
-def _place_experts(stack: LowRank) -> Iterator[Placed]:
+def _source_rows(pieces: list[Piece]) -> Array:
+    return np.concatenate([np.arange(piece.rows.start, piece.rows.stop, piece.rows.step) for piece in pieces])
+
+
+def _place_absorbed(low_rank: LowRank, place: Place) -> Iterator[Placed]:
+    """Each head's matrix holds its keys' rows transposed, below RoPE's rows. So A and B change places."""
+    if low_rank.magnitude is not None:
+        raise ValueError(f"use_dora is not supported for {low_rank.target}, since the engine holds it transposed")
+    assert place.layer and place.layer.attention and place.layer.latent
+    attention = place.layer.attention
+    ((keys,),) = place.parts(attention.heads * attention.head_dim)
+    for head, rows in enumerate(keys.runs):
+        a = np.zeros((low_rank.rank, place.layer.latent.query_dim), np.float32)
+        a[:, : len(rows)] = low_rank.b[rows.start : rows.stop].T
+        at = (head + 1) * attention.head_dim - attention.latent_dim
+        yield Placed(at, replace(low_rank, a=a, b=low_rank.a.T))
+
+
+def _place_experts(stack: LowRank, pieces: list[Piece]) -> Iterator[Placed]:
     """PEFT keeps an expert's rows of A together, but interleaves the experts' columns of B."""
     if stack.magnitude is not None or stack.bias is not None:
         raise ValueError(f"use_dora and lora_bias are not supported for {stack.target}")
     num_experts = len(stack.a) // stack.rank
+    b = stack.b[_source_rows(pieces)[: len(stack.b)]]  # every expert's rows are in the order of the first's
     for expert, a in enumerate(np.split(stack.a, num_experts)):
-        yield Placed(expert * len(stack.b), replace(stack, a=a, b=stack.b[:, expert::num_experts]))
+        yield Placed(expert * len(b), replace(stack, a=a, b=b[:, expert::num_experts]))

@@ -53,7 +53,7 @@ class AdapterSource(Source):
         if read_json(self.folder / CONFIG).get("quantization_config"):
             logger.warning(
                 "merging %s dequantises its base model, which then takes the memory of a float one; "
-                "to keep its 4 bits, load the base with enable_lora and pass the adapter as a lora_request",
+                "to keep it quantised, load the base with enable_lora and pass the adapter as a lora_request",
                 adapter,
             )
 

@@ -48,7 +48,7 @@ def _names(config: Config) -> WeightNames:
         embedding_up="per_layer_projection",
         embedding_up_output_norm="post_per_layer_input_norm",
     )
-    if config.enable_moe_block:
+    if config.get("enable_moe_block"):
         names = names.renamed(
             router="router.proj",
             up=("experts.{}.gate_proj", "experts.{}.up_proj"),
@@ -88,7 +88,7 @@ def _check(config: Config) -> None:
         raise ValueError(f"the config's num_kv_shared_layers={config.num_kv_shared_layers} is not supported")
     if unwritten := set(config.layer_types) - set(config.layer_types[: _first_reader(config)]):
         raise ValueError(f"the config's num_kv_shared_layers leaves no {min(unwritten)} layer that has its own K/V")
-    if config.hidden_size_per_layer_input and config.vocab_size_per_layer_input != config.vocab_size:
+    if config.get("hidden_size_per_layer_input") and config.vocab_size_per_layer_input != config.vocab_size:
         raise ValueError("the config's vocab_size_per_layer_input must equal its vocab_size")
 
 
@@ -107,6 +107,7 @@ def _with_experts(config: Config, layer: LayerSpec) -> LayerSpec:
     )
 
 
+@family("gemma4_unified_text", _names, overflows_float16=True)  # it has no experts and no embeddings by layer
 @family("gemma4_text", _names, overflows_float16=True)
 def gemma4(config: Config) -> ModelSpec:
     _check(config)
@@ -129,10 +130,10 @@ def gemma4(config: Config) -> ModelSpec:
             layer,
             kv_layer=writers[config.layer_types[index]] if is_reader else None,
             mlp=replace(layer.mlp, size=layer.mlp.size * (2 if is_reader and config.use_double_wide_mlp else 1)),
-            embedding_size=config.hidden_size_per_layer_input or 0,
+            embedding_size=config.get("hidden_size_per_layer_input", 0),
             scales_residual=True,
         )
-        return _with_experts(config, layer) if config.enable_moe_block else layer
+        return _with_experts(config, layer) if config.get("enable_moe_block") else layer
 
     spec = like_llama(
         by_layer[0],

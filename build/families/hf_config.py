@@ -45,7 +45,7 @@ _FORWARD_SETTINGS: dict[str, tuple[object, ...]] = {
     "use_qk_norm": (False,),
 }
 
-_SIZED_BY_LAYER = ("gemma4", "gemma4_text")  # these call `Config.by_layer`
+_SIZED_BY_LAYER = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")  # these call `Config.by_layer`
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

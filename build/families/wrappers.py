@@ -8,12 +8,30 @@ from logitrt.build.families.registry import FAMILIES, Family, WeightNames
 from logitrt.build.model.spec import ModelSpec
 
 _LLAVA_PARTS = ("vision_tower.", "multi_modal_projector.")
-# By model_type: how the names begin of the tensors that are no part of the decoder.
-_OTHER_PARTS = {
-    "gemma4": ("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio."),
+_AUDIO_PARTS = ("audio_tower.", "multi_modal_projector.")
+_GEMMA_PARTS = ("vision_tower.", "vision_embedder.", "embed_vision.", "audio_tower.", "embed_audio.")
+_GEMMAS = ("gemma4", "gemma4_unified")
+# By model_type: how the names begin of the tensors that are no part of the decoder. A type is listed only once it is
+# known to leave text alone. PaliGemma, for one, lets a prompt's tokens see later ones.
+OTHER_PARTS = {
+    "gemma4": _GEMMA_PARTS,
+    "gemma4_unified": _GEMMA_PARTS,
+    "got_ocr2": _LLAVA_PARTS,
+    "idefics2": ("vision_model.", "connector."),
+    "internvl": _LLAVA_PARTS,
+    "lighton_ocr": ("vision_encoder.", "vision_projection."),
+    "llava_next_video": (*_LLAVA_PARTS, "image_newline"),
+    "llava_onevision": (*_LLAVA_PARTS, "image_newline"),
+    "minicpmv4_6": ("vision_tower.", "merger."),
     "mistral3": _LLAVA_PARTS,
+    "ovis2": ("vision_tower.", "visual_embeddings_table."),
+    "qwen2_audio": _AUDIO_PARTS,
     "qwen3_5": ("visual.",),
     "qwen3_5_moe": ("visual.",),
+    "video_llama_3": ("vision_model.", "projector."),
+    "video_llava": ("image_tower.", "video_tower.", "multi_modal_projector."),
+    "vipllava": _LLAVA_PARTS,
+    "voxtral": _AUDIO_PARTS,
 }
 
 
@@ -27,16 +45,19 @@ def _decoder(config: Config) -> Family:
 
 def _describe(config: Config) -> ModelSpec:
     spec = _decoder(config).describe(config.text)
+    if spec.logit_scale != 1 or (spec.logit_cap and config.model_type not in _GEMMAS):
+        raise ValueError(f"the text_config scales or caps the logits, which {config.model_type} models do not apply")
     # The outer model ties its own lm_head, and the decoder's setting counts when that is loaded alone.
     return replace(spec, tied_head=bool(spec.tied_head or config.get("tie_word_embeddings")))
 
 
 def _names(other_parts: tuple[str, ...], config: Config) -> WeightNames:
     names = _decoder(config).weight_names(config.text)
-    return replace(names, outer_prefixes=("model.", "language_model."), unused=(*names.unused, *other_parts))
+    decoder_module = "text_model." if config.model_type == "idefics2" else "language_model."
+    return replace(names, outer_prefixes=("model.", decoder_module), unused=(*names.unused, *other_parts))
 
 
-for _model_type, _parts in _OTHER_PARTS.items():
+for _model_type, _parts in OTHER_PARTS.items():
     FAMILIES[_model_type] = Family(
-        _describe, partial(_names, _parts), overflows_float16=_model_type == "gemma4", has_text_config=True
+        _describe, partial(_names, _parts), overflows_float16=_model_type in _GEMMAS, has_text_config=True
     )

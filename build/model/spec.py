@@ -266,11 +266,15 @@ class ModelSpec:
             shapes |= self.vision.weight_shapes
         return shapes
 
-    @property
+    @cached_property
     def layer_multiplications(self) -> int:
-        """About how many one token takes in the GEMMs of one layer."""
-        mlp_width = (self.up_parts + 1) * self.mlp_size * max(1, self.experts_per_token)
-        return self.hidden_size * (self.qkv_size + self.attended_size + mlp_width)
+        """About how many one token takes in the GEMMs of an average layer."""
+        total = 0
+        for layer, weights in zip(self.layers, self.layer_weights, strict=True):
+            for module, (outputs, inputs, copies) in weights.linears.items():
+                router = layer.mlp.router if module in (layer.mlp.up, layer.mlp.down) else None
+                total += outputs * inputs * (router.experts_per_token if router else copies)
+        return total // self.num_layers
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value or name not in _LATER_FIELDS}

@@ -4,13 +4,18 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from logitrt.build.engine.manifest import MANIFEST, is_engine_folder
 from logitrt.build.engine.processor import PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from logitrt.build.engine.tokenizer import NAMED_TEMPLATES, TOKENIZER_CONFIG, TOKENIZER_FILE
-from logitrt.build.families import find_family, has_text_config
+from logitrt.build.families import describe, find_family, has_text_config
+from logitrt.build.model.spec import ModelSpec
+from logitrt.build.weights.formats.schemes import Schemes
+from logitrt.build.weights.formats.specs import with_formats
+from logitrt.build.weights.quantization import read_quantization
 from logitrt.build.weights.torch_io import import_torch
 from logitrt.build.weights.weight_files import (
     ADAPTER_CONFIG,
@@ -20,10 +25,12 @@ from logitrt.build.weights.weight_files import (
     candidates,
     shard_names,
 )
+from logitrt.plugins.gemm.formats import LinearFormat
 from logitrt.utils.files import read_json
 from logitrt.utils.progress import DownloadBar
 
 logger = logging.getLogger("logitrt")
+SpecCheck = Callable[[ModelSpec], None]  # it raises `ValueError` to refuse the model
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 # If a repository has one of these, doing without it may change the results.
@@ -42,8 +49,13 @@ _SMALL_FILES = (
 )
 
 
-def locate(model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
-    """The folder that holds `model`. A hub name is downloaded, with its weights only if `weights` is set."""
+def locate(
+    model: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True, check: SpecCheck | None = None
+) -> Path:
+    """The folder that holds `model`. A hub name is downloaded, with its weights only if `weights` is set.
+
+    Before any weights are downloaded, `check` is given the smallest model that the config may describe.
+    """
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise ValueError(f"a model is a hub name or a folder, not {model!r}")
     name = os.fspath(model)
@@ -72,8 +84,24 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, *, weight
         return _download_files(name, revision, read_json(folder / MANIFEST).get("files") or [])
     if not has_config:
         return _download_adapter(name, revision) if has_adapter else folder  # opening it says what it lacks
-    find_family(read_json(folder / CONFIG))  # refuses an unsupported model before the large download
+    config = read_json(folder / CONFIG)
+    find_family(config)  # refuses an unsupported model before the large download
+    if not any((folder / candidate).exists() for candidate in candidates(folder)):  # a cached model is spared this wait
+        spec = _smallest_spec(config)
+        if check:
+            check(spec)
     return _download_weights(name, revision, folder)
+
+
+def _smallest_spec(config: dict[str, Any]) -> ModelSpec:
+    """Only the tensors say which linears are quantised, so this supposes that all are."""
+    spec = describe(config)
+    quantization = read_quantization(config.get("quantization_config"))
+    if quantization is None or spec.four_bit_group:
+        return spec
+    has_four_bits = not isinstance(quantization, Schemes) or quantization.int4 or quantization.method == "mxfp4"
+    smallest = LinearFormat("int4" if has_four_bits else "fp8", 128)
+    return with_formats(spec, lambda linear: smallest)
 
 
 def locate_adapter(adapter: str | os.PathLike[str]) -> Path:

@@ -139,3 +139,17 @@ def test_a_processors_files_are_downloaded_only_if_they_matter(hub, checkpoint, 
         hub.folder = vision_checkpoint("smolvlm")
     assert open_model(NAME).manifest == open_model(hub.folder).manifest
     assert processor & hub.fetched == (processor if takes_images else set())
+
+
+@pytest.mark.parametrize(
+    ("quantization", "kind"),
+    [(None, "float"), ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8")],
+)
+def test_a_model_is_checked_before_its_weights_are_downloaded(hub, checkpoint, quantization, kind):
+    def refuse(spec):
+        raise ValueError(f"it is too large in {spec.linear_format('layers.0.qkv').kind}")
+
+    edit_json(checkpoint / "config.json", quantization_config=quantization)
+    with pytest.raises(ValueError, match=f"too large in {kind}"):
+        open_model(NAME, check=refuse)
+    assert "model.safetensors" not in hub.fetched

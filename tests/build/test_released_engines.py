@@ -24,7 +24,7 @@ PLAN_NAMES = {
 }
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-dense", "format-1-four-bit", "format-1-experts"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in RELEASED.glob("format-[13]*.json")))
 def test_a_released_folder_still_opens(open_llm, name):
     expected = json.loads((RELEASED / f"{name}.json").read_text())
     score = open_llm(RELEASED / name).score(expected["prompt"])
