@@ -86,10 +86,9 @@ def locate(
         return _download_adapter(name, revision) if has_adapter else folder  # opening it says what it lacks
     config = read_json(folder / CONFIG)
     find_family(config)  # refuses an unsupported model before the large download
-    if not any((folder / candidate).exists() for candidate in candidates(folder)):  # a cached model is spared this wait
-        spec = _smallest_spec(config)
-        if check:
-            check(spec)
+    # Reading the config takes seconds, which a model that is downloaded already is spared.
+    if check and not any((folder / candidate).exists() for candidate in candidates(folder)):
+        check(_smallest_spec(config))
     return _download_weights(name, revision, folder)
 
 

@@ -8,7 +8,6 @@ from logitrt.build.adapters.placement import stand_in
 from logitrt.build.families import describe
 from logitrt.build.weights.mapping import WeightMapping
 from support.checkpoints import CONFIGS
-from support.marks import long_except
 from support.new_families import NEW_CONFIGS
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -101,7 +100,8 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.parametrize("name", long_except(PUBLISHED, "gpt-oss-20b"))
+@pytest.mark.long
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_at_published_sizes_every_tensor_of_transformers_has_its_place(name):
     import torch
     import transformers
