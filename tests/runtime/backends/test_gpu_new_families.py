@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 
 from logitrt import KvCacheConfig, LoRARequest, SamplingParams
+from logitrt.build.weights import dlpack
+from logitrt.plugins.elementwise.cuda import ActivationKernels, NormKernel
+from logitrt.plugins.gemm.experts import RouterKernels
+from logitrt.runtime.backends.gpu.checks.stages import AccuracyError
 from logitrt.runtime.backends.gpu.mixers import slot_table
 from logitrt.runtime.backends.gpu.tensorrt import TensorRtStages
 from logitrt.runtime.config import EngineOptions
 from support import reference as references
 from support.adapters import peft_logprobs, peft_model, save_adapter
-from support.checkpoints import edit_weights
+from support.checkpoints import edit_weights, random_model, save_checkpoint
 from support.emulator.device import EmulatedDevice
 from support.new_families import NEW_CONFIGS
 from support.reference import assert_as_close_as_transformers, assert_matches, assert_score, random_ids
@@ -126,6 +130,17 @@ def test_sleep_drops_every_pool_and_new_weights_take_effect(open_cublas, tiny, t
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_new_weights_from_device_memory(request, open_cublas, tiny, monkeypatch, name):
+    on_gpu = request.node.get_closest_marker("gpu")
+    if not on_gpu:
+        monkeypatch.setattr(dlpack, "_CUDA", dlpack._CPU)  # the emulator's device memory is the host's
+    llm = open_cublas(tiny(name), max_num_tokens=16, kv_cache_config=KvCacheConfig(max_tokens=150))
+    llm.update_weights(random_model(NEW_CONFIGS[name], 1).to("cuda" if on_gpu else "cpu").state_dict())
+    assert_generates(llm, tiny(name, seed=1), [random_ids(20)])
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "deepseek-v3"])
 def test_an_adapter_matches_peft_beside_the_base_model(open_gpu, tiny, tmp_path, name):
     targets = [
@@ -145,6 +160,48 @@ def test_an_adapter_matches_peft_beside_the_base_model(open_gpu, tiny, tmp_path,
     expected = peft_logprobs(peft_model(tiny(name), folder), ids[:-1])
     np.testing.assert_allclose(adapted.distribution, expected, atol=references.TOLERANCE)
     assert_score(tiny(name), plain, full=True)
+
+
+PUBLISHED_SETTINGS = {
+    "gpt-oss": {"swiglu_limit": 7.0, "num_local_experts": 128, "num_experts_per_tok": 4},
+    "deepseek-v3": {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4},
+}
+
+
+def _without_the_limit(activate, kernels, **arguments):
+    kernels._swiglu_limit = 1e9
+    activate(kernels, **arguments)
+
+
+def _without_the_selection_bias(route, kernels, **arguments):
+    zeros = arguments["step"][-len(arguments["selection_bias"]) :]  # a step this small leaves its buffer's end unused
+    return route(kernels, **arguments | {"selection_bias": zeros.view(zeros.shape, np.float32)})
+
+
+def _without_the_factor(norm, kernel, **arguments):
+    norm(kernel, **arguments | {"factor": None})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "owner", "method", "fault"),
+    [
+        ("gpt-oss", ActivationKernels, "activate", _without_the_limit),
+        ("deepseek-v3", RouterKernels, "route", _without_the_selection_bias),
+        ("gemma4", NormKernel, "__call__", _without_the_factor),
+    ],
+    ids=["limit", "selection bias", "layer scalar"],
+)
+def test_the_check_at_load_passes_rounding_and_finds_a_fault(
+    open_cublas, tmp_path, monkeypatch, name, owner, method, fault
+):
+    model = save_checkpoint(tmp_path, NEW_CONFIGS[name] | PUBLISHED_SETTINGS.get(name, {}))
+    load = partial(open_cublas, model, dtype="bfloat16", max_num_tokens=16, kv_cache_config=KvCacheConfig(max_tokens=9))
+    load()
+    right = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda kernels, **arguments: fault(right, kernels, **arguments))
+    with pytest.raises(AccuracyError, match="stage has a relative error"):
+        load()
 
 
 @pytest.mark.host_kernels
