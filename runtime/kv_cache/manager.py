@@ -52,9 +52,12 @@ class KVCacheManager:
         """Whether every pool has a slot for this many new tokens."""
         return count <= self.num_available and (self._windows is None or count <= self._windows.num_available)
 
-    def can_hold(self, length: int, num_spare: int) -> bool:
-        """Whether every pool has room for a sequence that shares nothing, and for `num_spare` tokens more."""
-        if self._windows and min(length, self._windows.window) + num_spare > self._windows.num_available:
+    def can_hold(self, length: int, num_spare: int, num_pinned: int) -> bool:
+        """Whether every pool has room for a sequence that shares nothing, and for `num_spare` tokens more.
+
+        The sequence has `num_pinned` window slots already.
+        """
+        if self._windows and min(length, self._windows.window) + num_spare > self._windows.num_available + num_pinned:
             return False
         return length + num_spare <= self.num_available
 

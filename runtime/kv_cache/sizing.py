@@ -9,6 +9,9 @@ from logitrt.runtime.kv_cache.states import MIN_STATE_SLOTS
 _TOKENS_PER_STATE = 256  # a state slot is wanted for about this many tokens of the pool
 _STATES_PER_ROW = 4  # at most: a running sequence's own, and snapshots
 _FEWEST_WANTED_STATES = 32
+# A window pool costs the host some work for each sequence. A model with room for this many tokens is small enough for
+# that to show, and has little to gain.
+_AMPLE_TOKENS = 2**20
 
 
 class PoolSizes(NamedTuple):
@@ -39,7 +42,7 @@ def divide_budget(requested: Limits, budget: int, sizes: PoolSizes) -> Limits:
     kv_tokens = _fit(budget, sizes.whole_token_bytes, requested.kv_tokens)
     limits = replace(requested, kv_tokens=kv_tokens, state_slots=state_slots, window_tokens=0, window=0)
 
-    is_enough = kv_tokens >= min(requested.kv_tokens, requested.row_cells)
+    is_enough = kv_tokens >= min(requested.kv_tokens, requested.row_cells, max(requested.max_seq_len, _AMPLE_TOKENS))
     if is_enough or not sizes.window_token_bytes or not 0 < requested.window < requested.max_seq_len:
         return limits
     window_tokens = _count_window_tokens(requested, budget, sizes)

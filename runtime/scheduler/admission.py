@@ -22,8 +22,8 @@ from logitrt.runtime.scheduler.hybrid.snapshots import PROMPT_END_MARGIN, choose
 from logitrt.runtime.scheduler.images.budget import ImageBudget
 from logitrt.runtime.scheduler.pacing import Pacer
 from logitrt.runtime.scheduler.request_table import RequestTable
-from logitrt.runtime.scheduler.scoring.part import ScorePart, ScoreProgress
-from logitrt.runtime.scheduler.scoring.queue import ScoreQueue, ScoreTurn
+from logitrt.runtime.scheduler.scoring.part import ScorePart, ScoreProgress, ScoreTurn
+from logitrt.runtime.scheduler.scoring.queue import ScoreQueue
 from logitrt.runtime.scheduler.sequence import Chunk, Sequence
 from logitrt.runtime.scheduler.stats import Counters
 from logitrt.runtime.scheduler.turns import Group, TurnQueue
@@ -88,7 +88,7 @@ class Admission:
         if len(sizes) == len(self._table.running) or not (self.waiting.groups or self.scores.queue.groups):
             return None
         largest_size = max(sizes.values())
-        if self.scores.queue and not self._kv_cache.can_hold(self.scores.next_length, len(self._table.running)):
+        if self.scores.lacks_slots(len(self._table.running)):
             return self._table.newest_of_largest_group()
 
         groups = itertools.islice(self.waiting.groups.values(), self._limits.max_batch_size + 1)

@@ -21,6 +21,15 @@ from logitrt.utils.arrays import Array, Ints, as_array, as_ints, common_length
 _NO_SLOT = -1
 
 
+class ScoreTurn(NamedTuple):
+    """How much of a step one request may take."""
+
+    budget: int  # tokens at most, but to finish an image's span
+    step_room: int  # the tokens that the whole step can still hold
+    quota: int  # no sequence starts once this many tokens are taken
+    whole_only: bool  # a sequence that does not fit in the budget is left, and not cut
+
+
 class ContextRun(NamedTuple):
     """Consecutive sequences with one context."""
 
@@ -93,6 +102,14 @@ class ScoreProgress:
             indices = indices[:1]  # each may end inside the span or not, and so has a layout of its own
         layout = ImageLayout(images, self._length_of(index), is_bidirectional=self._is_bidirectional)
         return ContextRun(context, layout.cache_keys(extra_keys), indices, layout)
+
+    def later_resumes(self, context_length: int, end: int) -> list[int]:
+        """Where in the next sequence a later request might resume, to score other continuations or to extend it."""
+        if self.request.num_kept is not None:
+            return [min(self.request.num_kept[self.index], end) - 1]
+        if self.num_unscheduled > 1:  # guessing for every row of a large request would only push other snapshots out
+            return []
+        return [context_length - 1, end - 1]
 
     def branches_after(self, index: int, run: ContextRun) -> Iterator[int]:
         """For each sequence after this one of `run`, its `branch_point` from the one just before it."""

@@ -5,10 +5,8 @@ cache only while their step is put together: steps run in order, so a later step
 reads. A sequence that is cut between steps finds its tokens in the cache again, as the most recently used.
 
 With recurrent layers, a sequence that branches from an earlier one of the same step waits for the next step, when the
-snapshot can be read. The rest of the step then goes to the contexts that will be needed after it.
+snapshot can be read.
 """
-
-from typing import NamedTuple
 
 from logitrt.plugins.lora.adapter import Adapter
 from logitrt.runtime.backends.base import Limits
@@ -20,20 +18,10 @@ from logitrt.runtime.scheduler.adapters.slots import AdapterSlots
 from logitrt.runtime.scheduler.hybrid.snapshots import choose_snapshots
 from logitrt.runtime.scheduler.images.budget import ImageBudget
 from logitrt.runtime.scheduler.images.layout import ImageChunk
-from logitrt.runtime.scheduler.scoring.part import ContextRun, ScorePart, ScoreProgress
+from logitrt.runtime.scheduler.scoring.part import ContextRun, ScorePart, ScoreProgress, ScoreTurn
+from logitrt.runtime.scheduler.scoring.prefetch import ContextPrefetcher
 from logitrt.runtime.scheduler.stats import Counters
 from logitrt.runtime.scheduler.turns import TurnQueue
-
-_MAX_PREFETCH_MISSES = 32  # contexts in a row that are not worth computing ahead; each costs a look at the cache
-
-
-class ScoreTurn(NamedTuple):
-    """How much of a step one request may take."""
-
-    budget: int  # tokens at most, but to finish an image's span
-    step_room: int  # the tokens that the whole step can still hold
-    quota: int  # no sequence starts once this many tokens are taken
-    whole_only: bool  # a sequence that does not fit in the budget is left, and not cut
 
 
 class ScoreQueue:
@@ -50,6 +38,7 @@ class ScoreQueue:
         self._limits = limits
         self._kv_cache = kv_cache
         self._hybrid = kv_cache.hybrid
+        self._prefetcher = ContextPrefetcher(kv_cache, self._hybrid, limits.table_size) if self._hybrid else None
         self._counters = counters
         self._image_budget = image_budget
         self._unfinished: dict[int, ScoreProgress] = {}  # by request id
@@ -75,6 +64,13 @@ class ScoreQueue:
         """How many slots the sequence whose turn is next needs, or 0 if there is none."""
         group = self.queue.next_group()
         return group.first.next_length if group else 0
+
+    def lacks_slots(self, spare_slots: int) -> bool:
+        """Whether the sequence whose turn is next would leave fewer than `spare_slots`."""
+        if not self.queue:
+            return False
+        num_pinned = len(self.begun.carry.window) if self.begun else 0
+        return not self._kv_cache.can_hold(self.next_length, spare_slots, num_pinned)
 
     def request_ids(self) -> list[int]:
         return list(self._unfinished)
@@ -104,8 +100,8 @@ class ScoreQueue:
         self.awaits_snapshot = False
         while has_room and progress.num_unscheduled and len(part.tokens) < turn.quota:
             has_room = self._schedule_run(part, progress.run_at(progress.index), turn, spare_slots)
-        if self.awaits_snapshot and part.tokens:
-            self._prefetch_contexts(part, turn, spare_slots)
+        if self._prefetcher and self.awaits_snapshot and part.tokens:
+            self._context_handles += self._prefetcher.fill(part, turn, spare_slots)
         self._next_cell += len(part.cells)
         if not part.tokens:
             return None, False
@@ -239,47 +235,9 @@ class ScoreQueue:
         assert self._hybrid
         snapshots = []
         if self._hybrid.takes_snapshots:
-            # A later request may score other continuations, or extend this one. Guessing so for every row of a large
-            # request would only push other snapshots out.
-            guesses = (len(run.context) - 1, end - 1) if progress.num_unscheduled == 1 else ()
+            guesses = progress.later_resumes(len(run.context), end)
             snapshots = choose_snapshots(resume, progress.branches_after(progress.index, run), guesses)
         return self._hybrid.add_chunk(handle.slots, resume, stop, progress.carry, snapshots, goes_on=stop < end)
-
-    def _prefetch_contexts(self, part: ScorePart, turn: ScoreTurn, spare_slots: int) -> None:
-        """Without this, a step would hold only one context, however short."""
-        assert self._hybrid
-        progress = part.progress
-        index = progress.run_at(progress.index).indices.stop
-        num_misses = 0
-        while index < progress.num_sequences and num_misses < _MAX_PREFETCH_MISSES:
-            if len(part.tokens) >= turn.quota or not self._hybrid.can_work_ahead:
-                return
-            run = progress.run_at(index)
-            index = run.indices.stop
-            is_hit = not run.images and self._prefetch(part, run, turn.budget - len(part.tokens), spare_slots)
-            num_misses = 0 if is_hit else num_misses + 1
-
-    def _prefetch(self, part: ScorePart, run: ContextRun, budget: int, spare_slots: int) -> bool:
-        """Computes the context up to the last place where sequences part, if that fits. Returns whether it did."""
-        assert self._hybrid
-        handle = self._kv_cache.match_prefix(run.context, run.extra_keys)
-        self._context_handles.append(handle)
-        first_new = len(handle.slots)
-        carry = Carry()
-        resume = self._hybrid.locate(handle.slots, min(first_new, len(run.context) - 1), carry)
-        if resume.is_pending:
-            return False
-        snapshots = choose_snapshots(resume, part.progress.branches_after(run.indices.start, run))
-        stop = max((position for position in snapshots if position < len(run.context)), default=0)
-        has_slots = stop - first_new + spare_slots <= self._kv_cache.num_available
-        has_cells = part.first_cell + len(part.cells) + stop <= self._limits.table_size
-        if not (0 < stop - resume.start <= min(budget, resume.room) and has_slots and has_cells):
-            return False
-        self._kv_cache.allocate(handle, stop)
-        part.add_prefetch(handle, resume.start, stop, first_new)
-        part.hybrid_chunks.append(self._hybrid.add_chunk(handle.slots, resume, stop, carry, snapshots, goes_on=False))
-        part.progress.num_prefetched += stop - resume.start
-        return True
 
     def end_step(self) -> None:
         """Lets go of what the step's sequences held, but for a handle that is kept for a next chunk."""
