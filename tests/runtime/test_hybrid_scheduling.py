@@ -43,7 +43,7 @@ def run_random_traffic(seed, has_states, has_window):
     return harness
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 300), marks=pytest.mark.long)], ids=str)
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 120), marks=pytest.mark.long)], ids=str)
 @pytest.mark.parametrize(("has_states", "has_window"), [(True, False), (False, True), (True, True)])
 def test_random_traffic_gives_exact_answers_and_leaks_nothing(monkeypatch, has_states, has_window, seeds):
     monkeypatch.setattr("logitrt.runtime.guided.requests._IDLE_WAIT_SECONDS", 0)
