@@ -1,6 +1,7 @@
 """From the arguments of `LLM`, which the commands share, to a running engine."""
 
 import os
+from functools import partial
 from typing import Any
 
 from logitrt.api.engine.dispatcher import Dispatcher
@@ -12,6 +13,7 @@ from logitrt.api.params import KvCacheConfig
 from logitrt.build.builder import open_model
 from logitrt.build.engine.manifest import Manifest
 from logitrt.build.options import check_backend_and_dtype
+from logitrt.runtime.backends.cpu.memory import check_fits
 from logitrt.runtime.backends.select import choose_backend
 from logitrt.runtime.config import DEFAULT_MAX_LORA_RANK, DEFAULT_MAX_LORAS, EngineOptions
 from logitrt.runtime.process import InprocClient, SubprocessClient
@@ -69,7 +71,8 @@ def open_engine(
     stat_logger: StatLogger | None = None,
 ) -> EngineHandle:
     """Finds or builds the model's engine folder, and starts its engine core on a thread or in its own process."""
-    folder = open_model(model, revision)
+    is_on_cpu = choose_backend(options).backend == "onnxruntime"
+    folder = open_model(model, revision, check=partial(check_fits, options=options) if is_on_cpu else None)
     opened_tokenizer = open_tokenizer(folder, tokenizer)
     client = SubprocessClient(folder, options) if own_process else InprocClient(folder, options)
     dispatcher = Dispatcher(client, sort_prompts=options.reuse, stat_logger=stat_logger)
