@@ -6,7 +6,7 @@ from logitrt.build.graphs.tape import FLOAT, GraphTape, as_output
 from logitrt.plugins.delta_net.cpu import Steps
 
 
-def recur_graph(group_size: int) -> bytes:
+def recur_graph(num_panels: int) -> bytes:
     """`plugins.delta_net.cpu.recur`. The operator's batch axis is the key heads, so a call may take any number.
 
     On a CPU, LinearAttention takes one token at a time, and so gives the same bits wherever a sequence is cut.
@@ -18,7 +18,7 @@ def recur_graph(group_size: int) -> bytes:
     read, after = tape.op_multi_out(
         "LinearAttention",
         [queries, keys, values, before, log_decays, rates],
-        {"q_num_heads": 1, "kv_num_heads": group_size, "update_rule": "gated_delta"},
+        {"q_num_heads": 1, "kv_num_heads": num_panels, "update_rule": "gated_delta"},
         num_outputs=2,
         domain="com.microsoft",
     )

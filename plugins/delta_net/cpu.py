@@ -3,8 +3,8 @@
 Every token takes the same recurrent step on a float32 state, and no sum crosses tokens or heads. So the bits do not
 depend on where a sequence is cut, or on what shares its step, and a NaN stays in its sequence.
 
-A state is its matrices [value_heads, key_dim, value_dim], and then the convolution's inputs [conv_size - 1, qkv_size],
-oldest first.
+A state is its matrices, and then the convolution's inputs [conv_size - 1, qkv_size], oldest first. No column of a
+matrix depends on another, so it lies as panels of adjacent columns, and the recurrence takes each panel for a head.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ from logitrt.plugins.delta_net.weights import DeltaNetWeights
 from logitrt.utils.arrays import Array, ramps
 
 _BLOCK_VALUES = 100_000  # the convolution takes this many at once, so that its arrays stay in a core's cache
+_PANEL_COLUMNS = 32  # ONNX Runtime takes this many at once. If they lie together, a decode reads memory in order
 
 Part = TypeVar("Part")
 
@@ -35,21 +36,27 @@ class Steps(NamedTuple):
 
     queries: Array  # [..., key_dim], of unit length
     keys: Array  # [..., key_dim], of unit length
-    values: Array  # [..., group_size * value_dim]
-    log_decays: Array  # [..., group_size]
-    rates: Array  # [..., group_size]
+    values: Array  # [..., panels * columns]
+    log_decays: Array  # [..., panels]
+    rates: Array  # [..., panels]
 
 
 Recur: TypeAlias = Callable[[Steps, Array, Array], Array]
 
 
+def panels_per_key_head(shape: DeltaNetShape) -> int:
+    if shape.value_dim % _PANEL_COLUMNS:
+        return shape.group_size
+    return shape.group_size * shape.value_dim // _PANEL_COLUMNS
+
+
 def recur(steps: Steps, before: Array, after: Array) -> Array:
     """Returns what the queries read, in the shape of the values, and leaves the last state in `after`.
 
-    The states are [key heads, group_size, key_dim, value_dim]. They may be one array.
+    The states are [key heads, panels, key_dim, columns]. They may be one array.
     """
-    num_heads, group_size, key_dim, value_dim = after.shape
-    values = steps.values.reshape(num_heads, -1, group_size, 1, value_dim)
+    num_heads, num_panels, key_dim, num_columns = after.shape
+    values = steps.values.reshape(num_heads, -1, num_panels, 1, num_columns)
     queries = steps.queries[:, :, None, None] * np.float32(key_dim**-0.5)
     keys = steps.keys[:, :, None, None]
     decays = np.exp(steps.log_decays)[..., None, None]
@@ -128,11 +135,12 @@ class DeltaNet:
         mixed = self._convolve(qkv, states, weights.conv)
         keys_at = shape.key_heads * shape.key_dim
         columns = (mixed[:, :keys_at], mixed[:, keys_at : 2 * keys_at], mixed[:, 2 * keys_at :])
-        by_token = (*columns, *_gates(decay, weights))
+        num_panels = panels_per_key_head(shape)
+        gates = (each.repeat(num_panels // shape.group_size, axis=1) for each in _gates(decay, weights))
+        by_token = (*columns, *gates)
         steps = Steps(*(each.reshape(num_tokens, shape.key_heads, -1).swapaxes(0, 1) for each in by_token))
 
-        matrix_shape = (shape.key_heads, shape.group_size, shape.key_dim, shape.value_dim)
-        matrices = states[:, : shape.matrices_size].reshape(len(states), *matrix_shape)
+        matrices = states[:, : shape.matrices_size].reshape(len(states), shape.key_heads, num_panels, shape.key_dim, -1)
         attended = np.empty((num_tokens, shape.key_heads, shape.group_size, shape.value_dim), np.float32)
         self._spread(partial(self._run_chains, steps, matrices, weights.state_norm, attended), self._shares)
         return attended.reshape(num_tokens, -1)

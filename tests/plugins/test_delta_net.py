@@ -272,7 +272,7 @@ def test_one_long_sequence_is_shared_evenly_and_one_token_wakes_no_thread():
 
 def test_an_onnxruntime_without_the_operator_falls_back_to_numpy_and_says_so(monkeypatch, caplog, tmp_path):
     graph = recur_graph(1).replace(b"LinearAttention", b"AbsentOperation")
-    monkeypatch.setattr("logitrt.runtime.backends.cpu.delta_net.recur_graph", lambda group_size: graph)
+    monkeypatch.setattr("logitrt.runtime.backends.cpu.delta_net.recur_graph", lambda num_panels: graph)
     assert open_recur(SHAPES["qwen"], tmp_path / "weights") is cpu.recur
     assert f"onnxruntime {onnxruntime.__version__} has no kernel for delta-net layers" in caplog.text
 

@@ -9,7 +9,7 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from logitrt.build.graphs.onnx_delta_net import recur_graph
-from logitrt.plugins.delta_net.cpu import Recur, Steps, recur
+from logitrt.plugins.delta_net.cpu import Recur, Steps, panels_per_key_head, recur
 from logitrt.plugins.delta_net.shape import DeltaNetShape
 from logitrt.runtime.backends.cpu.sessions import open_one_thread_session
 from logitrt.utils.arrays import Array
@@ -20,7 +20,7 @@ logger = logging.getLogger("logitrt")
 def open_recur(shape: DeltaNetShape, weight_file: Path) -> Recur:
     """The fastest `recur` that this ONNX Runtime has."""
     try:
-        session = open_one_thread_session(recur_graph(shape.group_size), weight_file)
+        session = open_one_thread_session(recur_graph(panels_per_key_head(shape)), weight_file)
     except Fail as error:
         if "is not a registered" not in str(error):  # the operator came in 1.25.1, and was vectorised in 1.30
             raise
