@@ -47,7 +47,7 @@ struct Walker {
   using Slots = RowCopier<WARPS, SPLIT_KEYS>;
 
   const Layer& layer;
-  u32 slice;
+  int slice;
   int first_row, num_rows;  // the tile's
   Totals<TILES> totals;
 
@@ -58,7 +58,7 @@ struct Walker {
   int last_key;      // lane i holds the last key that the warp's row i may see, or -1 if the row is not the span's
   int keys_ahead;    // and how far that key is past the row's own
 
-  __device__ __forceinline__ Walker(const Layer& layer, u32 slice, const Span& tile)
+  __device__ __forceinline__ Walker(const Layer& layer, int slice, const Span& tile)
       : layer(layer), slice(slice), first_row(tile.first_row), num_rows(tile.num_rows) {
     totals.clear();
   }
@@ -144,8 +144,7 @@ struct Walker {
   // Starts to load part `index` of a split. The parts of its keys come first, and then those of its values.
   __device__ __forceinline__ void fetch(int index, const Slots& from_slots, int split_key) const {
     bool is_key = index < KEY_PARTS;
-    const Scalar* from = layer.kv_cache + kv_head() * PADDED_DIM + (is_key ? 0 : VALUES_AT);
-    if (!is_key) from += slice % HEAD_SLICES * SLICE_DIM;
+    const Scalar* from = layer.kv_cache + (is_key ? kv_head() * PADDED_DIM : slice * SLICE_DIM) + !is_key * VALUES_AT;
     int first_piece = is_key ? index * KEY_PART_PIECES : (index - KEY_PARTS) * PART_PIECES;
     int num_pieces = is_key ? min(KEY_PART_PIECES, PIECES - first_piece) : min(PART_PIECES, SLICE_PIECES - first_piece);
     from_slots.copy(buffer(index), from, SLOT_SIZE, 0, SHORT_KEYS, first_piece, num_pieces);
