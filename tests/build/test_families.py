@@ -12,11 +12,13 @@ from logitrt.build.builder import build_engine
 from logitrt.build.families import describe
 from logitrt.build.model.spec import ModelSpec
 from support.checkpoints import CONFIGS, POSITIONS, edit_json, edit_weights
+from support.new_families import NEW_CONFIGS
 from support.reference import assert_matches, random_ids, reference
 from support.same_bits import assert_same_bits_everywhere
 
 PARAMS = SamplingParams(max_tokens=4, logprobs=2, prompt_logprobs=2, ignore_eos=True)
 IMAGE_SETTINGS = ("rope_axes", "bidirectional_images", "num_deepstack_layers", "vision")  # these have their own tests
+FORMAT_SETTINGS = ("four_bit_group", "four_bit_reordered")  # without these, each linear's tensors give its format
 
 
 def check(open_llm, folder):
@@ -35,12 +37,17 @@ def test_matches_transformers_in_chunks_and_from_the_cache(open_llm, tiny, name)
 
 @pytest.mark.parametrize(
     "setting",
-    [field for field in fields(ModelSpec) if field.default is not MISSING and field.name not in IMAGE_SETTINGS],
+    [
+        field
+        for field in fields(ModelSpec)
+        if field.default is not MISSING and field.name not in IMAGE_SETTINGS + FORMAT_SETTINGS
+    ],
     ids=lambda field: field.name,
 )
 def test_switching_off_any_setting_is_noticed(open_llm, tiny, tmp_path, monkeypatch, setting):
-    name = next(name for name in CONFIGS if getattr(describe(CONFIGS[name]), setting.name) != setting.default)
-    spec = describe(CONFIGS[name])
+    configs = CONFIGS | NEW_CONFIGS
+    name = next(name for name in configs if getattr(describe(configs[name]), setting.name) != setting.default)
+    spec = describe(configs[name])
     off = {setting.name: setting.default}
     monkeypatch.setattr("logitrt.build.weights.checkpoint.describe", lambda config: replace(spec, **off))
     try:

@@ -130,7 +130,7 @@ def wrapped_model(model_type, text_config):
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             setattr(module, name, torch.nn.Parameter(torch.zeros([min(size, 6) for size in tensor.shape])))
-    decoder = random_model(text_config)
+    decoder = random_model(config.text_config.to_dict())  # some wrappers give it defaults of their own
     setattr(model.model, "text_model" if model_type == "idefics2" else "language_model", decoder.model)
     model.lm_head = decoder.lm_head
     return model.eval()
@@ -153,7 +153,7 @@ MERGED = {
     "all-linear on a hybrid with experts": ("qwen3.5-moe", {"target_modules": "all-linear"}),
     "all-linear with a tower": ("qwen3.5-wrapped", {"target_modules": "all-linear"}),
     "keys that are values": ("gemma4", {"use_dora": True}),
-    "embeddings by layer": ("gemma4-shared-kv", {"target_modules": r".*(proj\w*|gate|embed_tokens_per_layer)"}),
+    "embeddings by layer": ("gemma4-shared-kv", {"target_modules": r".*(proj|projection|gate|tokens_per_layer)"}),
     "Gemma's experts": ("gemma4-moe", {"target_parameters": STACKS}),
     "transposed experts": ("gpt-oss", {"target_parameters": STACKS}),
     "latent attention": ("deepseek-v3", {}),

@@ -79,5 +79,5 @@ def test_named_paths_exist(page):
 def test_the_quoted_family_is_the_real_one():
     page = (ROOT / "docs/models.md").read_text(encoding="utf-8")
     (quoted,) = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    source = (ROOT / "build/families/olmo2.py").read_text(encoding="utf-8")
+    source = (ROOT / "build/families/smollm3.py").read_text(encoding="utf-8")
     assert re.sub(r"^from .*\n", "", source, flags=re.MULTILINE).lstrip() == quoted
