@@ -56,7 +56,12 @@ def open_sessions(graphs: list[bytes], weight_file: Path, packed: bool) -> list[
     """
     _register_arena(os.getpid())
     num_threads = _threads_for_each(len(graphs))
-    return [_open_session(graph, weight_file.resolve(), packed, num_threads) for graph in graphs]
+    sessions = []
+    for graph in graphs:
+        sessions.append(_open_session(graph, weight_file.resolve(), packed, num_threads))
+        if packed:  # the next session would reuse little of what converting this one's matrices has freed
+            resources.release_freed_memory()
+    return sessions
 
 
 def open_one_thread_session(graph: bytes, weight_file: Path) -> onnxruntime.InferenceSession:
