@@ -63,7 +63,9 @@ def _requested_limits(manifest: Manifest, options: EngineOptions) -> Limits:
 
 def _doubling_position(spec: ModelSpec) -> int:
     """Where a token's attention takes as many multiplications as its GEMMs."""
-    return spec.layer_multiplications // (2 * spec.attended_size)
+    shapes = [layer.attention for layer in spec.layers if layer.attention]
+    per_key = sum(shape.heads * (shape.head_dim + shape.value_dim) for shape in shapes)
+    return spec.num_layers * spec.layer_multiplications // max(1, per_key)
 
 
 class OnnxRuntimeExecutor:
