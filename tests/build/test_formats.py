@@ -12,7 +12,7 @@ from logitrt.build.weights.quantization import read_quantization
 from logitrt.build.weights.tensors import read_pieces
 from logitrt.plugins.gemm.formats import LinearFormat
 from support.adapters import peft_logprobs, peft_model, save_adapter
-from support.checkpoints import edit_json
+from support.checkpoints import edit_json, random_model
 from support.formats import MXFP4, QUANTISED, compressed, fp8, fp8_group, int4_group, load_tensors, save_named
 from support.four_bit import TWIN
 from support.marks import long_except
@@ -55,12 +55,14 @@ def read_weights(folder, **options):
     return {name: np.concatenate([rows for _, rows in read_pieces(parts)]) for name, parts in pieces.items()}
 
 
-@pytest.mark.parametrize("name", QUANTISED)
+@pytest.mark.parametrize(
+    "name", long_except(QUANTISED, *ONE_OF_EACH, "fp8-tensor", "fp8-hybrid", "fp8-latent", "compressed-int4-reordered")
+)
 def test_logprobs_are_the_dequantised_models(open_llm, quantised, name):
     check(open_llm(quantised(name)), quantised(name))
 
 
-@pytest.mark.parametrize("name", long_except(QUANTISED, "compressed-mixed", "mxfp4"))
+@pytest.mark.parametrize("name", long_except(QUANTISED, "mxfp4"))
 def test_bits_are_the_same_generated_and_rescored(open_llm, quantised, name):
     assert_same_bits_everywhere(lambda **options: open_llm(quantised(name), deterministic=True, **options), crowd=3)
 
@@ -104,7 +106,7 @@ def test_a_dequantised_checkpoint_is_its_twin(quantised, name):
     np.testing.assert_equal(read_weights(quantised(name), dequantise=True), read_weights(quantised(name) / TWIN))
 
 
-@pytest.mark.parametrize("name", long_except(QUANTISED, "compressed-mixed", "mxfp4"))
+@pytest.mark.parametrize("name", long_except(QUANTISED, "compressed-mixed"))
 def test_new_weights_as_a_trainers_tensors_and_as_a_folder(open_llm, quantised, name):
     llm = open_llm(quantised(name))
     llm.update_weights(iter(load_tensors(quantised(name, seed=1)).items()))
@@ -204,6 +206,15 @@ def test_what_older_versions_of_compressed_tensors_saved_besides(quantised, dama
     np.testing.assert_equal(
         read_weights(damaged("compressed-int4", changes)), read_weights(quantised("compressed-int4"))
     )
+
+
+@pytest.mark.long
+def test_lm_eval_counts_weights_and_not_their_scales(open_llm, quantised, tiny):
+    pytest.importorskip("lm_eval")
+    from logitrt.lm_eval import LogitrtLM
+
+    info = LogitrtLM(open_llm(quantised("compressed-mixed"), tokenizer=tiny())).get_model_info()
+    assert info["model_num_parameters"] == random_model(QUANTISED["compressed-mixed"][0]).num_parameters()
 
 
 def test_a_module_that_actorder_never_calibrated_keeps_its_order(damaged):

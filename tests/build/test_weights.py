@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from logitrt import SamplingParams
 from logitrt.build.families import describe
 from logitrt.build.weights.checkpoint import Checkpoint
-from logitrt.build.weights.four_bit import FourBitMatrix
+from logitrt.build.weights.formats.awq_gptq import FourBitMatrix
 from logitrt.build.weights.quantization import read_quantization
 from logitrt.build.weights.tensors import ArrayTensor
 from support.checkpoints import CONFIGS, edit_json, edit_weights, random_model, save_checkpoint

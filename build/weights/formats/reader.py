@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from logitrt.build.model.spec import ModelSpec
+from logitrt.build.weights.formats.awq_gptq import FourBitMatrix
 from logitrt.build.weights.formats.fp8 import E4M3, Fp8Matrix
 from logitrt.build.weights.formats.matrix import FindTensor, PackedMatrix
 from logitrt.build.weights.formats.mxfp4 import Mxfp4Matrix
 from logitrt.build.weights.formats.pack_quantized import PackQuantizedMatrix
 from logitrt.build.weights.formats.schemes import Schemes
-from logitrt.build.weights.four_bit import FourBitMatrix
 from logitrt.build.weights.quantization import FourBitQuantization, read_quantization
 from logitrt.build.weights.tensors import ArrayTensor, Tensor
 from logitrt.plugins.gemm.formats import FLOAT, LinearFormat
