@@ -30,7 +30,7 @@ from logitrt.utils.files import read_json
 from logitrt.utils.progress import DownloadBar
 
 logger = logging.getLogger("logitrt")
-SpecCheck = Callable[[ModelSpec], None]  # it raises `ValueError` to refuse the model
+SpecCheck = Callable[[ModelSpec], None]  # it raises to refuse the model
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 # If a repository has one of these, doing without it may change the results.

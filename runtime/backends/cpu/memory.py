@@ -7,6 +7,7 @@ from logitrt.build.model.spec import ModelSpec
 from logitrt.plugins.gemm.formats import FLOAT
 from logitrt.runtime.config import EngineOptions
 from logitrt.utils import resources
+from logitrt.utils.resources import size_text
 
 _SCRATCH_COPIES = {"fp8": 3, "mxfp4": 4}  # converting these formats takes several steps, each with its own result
 
@@ -31,15 +32,11 @@ def loading_bytes(spec: ModelSpec, deterministic: bool) -> int:
     return held_bytes + lm_head_bytes + max(lm_head_bytes, *scratch_bytes.values())
 
 
-def _in_units(num_bytes: int) -> str:
-    return f"{num_bytes / 2**30:,.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:,.1f} MiB"
-
-
 def check_fits(spec: ModelSpec, options: EngineOptions) -> None:
     needed = loading_bytes(spec, options.deterministic)
     room = resources.most_memory()
     if needed > room:
         raise MemoryError(
-            f"this model needs {_in_units(needed)} of memory on the CPU, which computes in float32, but only "
-            f"{_in_units(max(room, 0))} are free; free some, use a GPU, or take a smaller or a 4-bit model"
+            f"this model needs {size_text(needed)} of memory on the CPU, which computes in float32, but only "
+            f"{size_text(max(room, 0))} are free; free some, use a GPU, or take a smaller or a 4-bit model"
         )

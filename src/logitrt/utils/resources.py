@@ -29,6 +29,10 @@ def most_memory() -> int:
     return free_memory() + psutil.swap_memory().free
 
 
+def size_text(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:,.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:,.1f} MiB"
+
+
 def release_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MB for reuse, and most weights are that small. This gives them back."""
     if platform.system() == "Linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -13,6 +13,7 @@ from logitrt.runtime.backends.gpu.vision.attention import attention_shape
 from logitrt.runtime.backends.gpu.weights import device_weight_bytes
 from logitrt.runtime.kv_cache.sizing import PoolSizes
 from logitrt.utils.arrays import DTYPES
+from logitrt.utils.resources import size_text
 
 
 def pool_sizes(spec: ModelSpec, dtype: str) -> PoolSizes:
@@ -54,10 +55,6 @@ def _check_memory(device: Device, spec: ModelSpec, dtype: str, limits: Limits) -
     if dtype == "float32":
         remedies.append("choose a 16-bit dtype")
     raise MemoryError(
-        f"in {dtype} this model needs at least {_size_text(needed)} of GPU memory, {_size_text(weight_bytes)} of it "
-        f"for its weights, but {_size_text(free)} are free; {', '.join(remedies)}, or use a smaller or quantised model"
+        f"in {dtype} this model needs at least {size_text(needed)} of GPU memory, {size_text(weight_bytes)} of it "
+        f"for its weights, but {size_text(free)} are free; {', '.join(remedies)}, or use a smaller or quantised model"
     )
-
-
-def _size_text(num_bytes: int) -> str:
-    return f"{num_bytes / 2**30:,.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:,.1f} MiB"
