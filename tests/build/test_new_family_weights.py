@@ -110,13 +110,40 @@ def test_a_wrapped_model_says_that_it_reads_only_text(open_llm, tiny, caplog):
         llm.generate({"prompt": "A river", "images": [np.zeros((8, 8, 3), np.uint8)]})
 
 
+_HYBRID = NEW_CONFIGS["qwen3.5"] | {"tie_word_embeddings": False}
+_QWEN2 = CONFIGS["llama"] | {"model_type": "qwen2", "head_dim": 12}
+_MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 2, 2]}
 OWN_DECODERS = {
     "gemma4": NEW_CONFIGS["gemma4-moe"],
     "gemma4_unified": NEW_CONFIGS["gemma4"] | {"model_type": "gemma4_unified_text", "num_kv_shared_layers": 2},
-    "minicpmv4_6": NEW_CONFIGS["qwen3.5"] | {"tie_word_embeddings": False},
-    "qwen3_5": NEW_CONFIGS["qwen3.5"] | {"tie_word_embeddings": False},
+    "granite_speech": CONFIGS["granite"],
+    "granite_speech_plus": CONFIGS["granite"],
+    "kimi_k25": NEW_CONFIGS["deepseek-v3"],
+    "minicpm_ocr": _HYBRID,
+    "minicpmv4_6": _HYBRID,
+    "minicpmv4_7": _HYBRID,
+    "qwen2_vl": _QWEN2 | {"model_type": "qwen2_vl_text", "rope_parameters": _MROPE},
+    "qwen3_5": _HYBRID,
     "qwen3_5_moe": NEW_CONFIGS["qwen3.5-moe"],
 }
+OWN_SETTINGS = {
+    "fast_vlm": {"vision_config": {"model_type": "siglip_vision_model"}},  # its own tower needs timm
+    "fun_asr_nano": {"adaptor_config": {"hidden_size": 48, "intermediate_size": 12}},
+    "llava_onevision1_5": {"vision_config": {"out_hidden_size": 48}},
+}
+
+
+def random_decoder(text_config):
+    """Its two parts. Qwen2-VL's decoder has no class of its own with an lm_head."""
+    import transformers
+
+    if text_config.model_type != "qwen2_vl_text":
+        model = random_model(text_config.to_dict())
+        return model.model, model.lm_head
+    plain = random_model(_QWEN2)
+    decoder = transformers.Qwen2VLTextModel(text_config)
+    decoder.load_state_dict(plain.model.state_dict())
+    return decoder, plain.lm_head
 
 
 def wrapped_model(model_type, text_config):
@@ -124,15 +151,15 @@ def wrapped_model(model_type, text_config):
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(model_type, text_config=copy.deepcopy(text_config))
+    settings = {"text_config": text_config, **OWN_SETTINGS.get(model_type, {})}
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     with torch.device("meta"):
         model = getattr(transformers, type(config).__name__.replace("Config", "ForConditionalGeneration"))(config)
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             setattr(module, name, torch.nn.Parameter(torch.zeros([min(size, 6) for size in tensor.shape])))
-    decoder = random_model(config.text_config.to_dict())  # some wrappers give it defaults of their own
-    setattr(model.model, "text_model" if model_type == "idefics2" else "language_model", decoder.model)
-    model.lm_head = decoder.lm_head
+    decoder, model.lm_head = random_decoder(config.text_config)  # some wrappers give it defaults of their own
+    setattr(model.model, "text_model" if model_type == "idefics2" else "language_model", decoder)
     return model.eval()
 
 
@@ -140,7 +167,8 @@ def wrapped_model(model_type, text_config):
 @pytest.mark.parametrize("model_type", OTHER_PARTS)
 def test_the_text_model_of_each_wrapper(open_llm, tmp_path, model_type):
     model = wrapped_model(model_type, OWN_DECODERS.get(model_type, CONFIGS["qwen2"]))
-    model.save_pretrained(tmp_path)
+    # Kimi's tower is reshaped on its way to the published layout, which a few zeros cannot be.
+    model.save_pretrained(tmp_path, save_original_format=model_type != "kimi_k25")
     llm = open_llm(tmp_path)
     expected = peft_logprobs(model, IDS[:-1])
     assert np.abs(logprobs(llm) - expected).max() < TOLERANCE

@@ -232,7 +232,7 @@ def _rope(**settings):
 @pytest.mark.parametrize(
     ("name", "changes", "named"),
     [
-        ("llava", {"model_type": "llava_onevision"}, "'llava_onevision' is a vision-language model.* llava_next"),
+        ("llava", {"model_type": "paligemma"}, "'paligemma' is a vision-language model.* llava_next"),
         ("llava", {"architectures": ["LlavaForSequenceClassification"]}, "LlavaForSequenceClassification"),
         ("llava", {"text_config": {"model_type": "granite"}}, "text_config's model_type 'granite'"),
         ("llava", {"vision_config": {"model_type": "pixtral"}}, "vision_config's model_type 'pixtral'"),

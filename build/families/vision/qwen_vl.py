@@ -66,18 +66,25 @@ def _sections(text: Config, default: list[int]) -> list[int]:
     return sections
 
 
-@vision_family("qwen2_5_vl", with_tower_names(LLAMA_NAMES, "language_model", _QWEN2_5_TOWER_NAMES))
-def qwen2_5_vl(config: Config) -> ModelSpec:
-    text = config.text
-    tower = config.tower
+def qwen2_decoder(text: Config) -> ModelSpec:
+    """For text alone, which has one position on all three axes."""
     head_dim = text.hidden_size // text.num_attention_heads
     rope = rope_fields(text, head_dim, also_read=("mrope_section",))
-    sections = _sections(text, default=[16, 24, 24])
-    if 2 * sum(sections) != head_dim:
-        raise ValueError(f"the config's mrope_section={sections} must sum to half of a head's {head_dim} values")
     decoder = like_llama(text, qkv_bias=True, **rope, **window_fields(text, by_layer=True))
     if decoder.head_dim != head_dim:
-        raise ValueError(f"the config's head_dim={decoder.head_dim} is not supported for qwen2_5_vl models")
+        raise ValueError(f"the config's head_dim={decoder.head_dim} is not supported for {text.model_type} models")
+    return decoder
+
+
+@vision_family("qwen2_5_vl", with_tower_names(LLAMA_NAMES, "language_model", _QWEN2_5_TOWER_NAMES))
+def qwen2_5_vl(config: Config) -> ModelSpec:
+    tower = config.tower
+    decoder = qwen2_decoder(config.text)
+    sections = _sections(config.text, default=[16, 24, 24])
+    if 2 * sum(sections) != decoder.head_dim:
+        raise ValueError(
+            f"the config's mrope_section={sections} must sum to half of a head's {decoder.head_dim} values"
+        )
     vision = _tower(
         config,
         norm="rms",
