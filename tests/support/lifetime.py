@@ -143,7 +143,7 @@ def interrupt(engine):
     llm.generate("Hi", LONG)
 
 
-def memory(engine):
+def memory(engine, repeats=0):
     process = psutil.Process()
 
     def usage():
@@ -160,10 +160,11 @@ def memory(engine):
     loaded, kept = use_once()
     first = usage()
     assert loaded[0] - start[0] > 120 and first[0] - start[0] < 35, (start, loaded, first)
-    kept = [kept, *(use_once() for _ in range(9))]
+    kept = [kept, *(use_once() for _ in range(repeats))]
     assert (usage() - first <= [20, 0, 0]).all(), (first, usage())
     print("done")
 
 
 if __name__ == "__main__":
-    {"fork": fork, "interrupt": interrupt, "memory": memory}[sys.argv[1]](sys.argv[2])
+    programs = {"fork": fork, "interrupt": interrupt, "memory": memory, "repeats": partial(memory, repeats=9)}
+    programs[sys.argv[1]](sys.argv[2])

@@ -26,4 +26,4 @@ class StepThreads:
         return [future.result() for future in futures] + rest
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False)
+        self._pool.shutdown()

@@ -33,9 +33,13 @@ def test_ctrl_c_aborts_a_call_and_exit_does_not_wait_for_requests(tiny):
     assert run("interrupt", tiny(), status=-2).endswith("KeyboardInterrupt\n")
 
 
-def test_memory_threads_and_descriptors_go_back(tmp_path):
+def test_memory_threads_and_descriptors_go_back(tmp_path, monkeypatch):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8}  # 126 MB in fp32
-    run("memory", save_checkpoint(tmp_path, CONFIGS["llama"] | sizes, dtype="bfloat16"))
+    checkpoint = save_checkpoint(tmp_path, CONFIGS["llama"] | sizes, dtype="bfloat16")
+    run("memory", checkpoint)
+    # glibc keeps 2 MB in each arena that an engine's thread has used, which would pass for a leak until all have been.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    run("repeats", checkpoint)
 
 
 @pytest.mark.parametrize("backend", ["auto", "cublas", "tensorrt"])
