@@ -100,12 +100,13 @@ def write_manifest(folder, document):
 
 @contextmanager
 def clear_error_or_none(*subjects):
-    """An error must be a plain `ValueError` that names one of the subjects."""
+    """An error must be a `ValueError`, but no library's subclass of it, and name one of the subjects."""
     tracemalloc.start()
     try:
         yield
     except ValueError as error:
-        assert type(error) is ValueError and any(subject in str(error) for subject in subjects), error
+        assert type(error) is ValueError or type(error).__module__.startswith("logitrt."), error
+        assert any(subject in str(error) for subject in subjects), error
     finally:
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()

@@ -80,6 +80,11 @@ def test_a_full_device_at_start_up_says_so_and_is_left_empty(rig, open_llm, tiny
     trt, allocate, options = rig(), EmulatedDevice.allocate, {"backend": backend, "max_num_tokens": 16}
     with monkeypatch.context() as patch:
         patch.setattr(EmulatedDevice, "free_memory", lambda device: 100)
+        with pytest.raises(MemoryError, match=r"needs at least .* of GPU memory"):
+            open_llm(tiny(), **options)
+        # Here the weights fit, and the memory has gone by the time that the pool is sized.
+        answers = iter([2**30])
+        patch.setattr(EmulatedDevice, "free_memory", lambda device: next(answers, 100))
         with pytest.raises(MemoryError, match="no memory is left for the K/V pool"):
             open_llm(tiny(), **options)
     assert not trt.device.holds_resources
