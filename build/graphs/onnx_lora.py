@@ -49,8 +49,8 @@ class OuterGraph(GraphTape):
 
 def term_inputs(outer: OuterGraph, term: str, num_inputs: int, num_outputs: int) -> TermInputs[ir.Value]:
     defaults = TermInputs[Array](
-        a=np.zeros((0, 1, CHUNK, num_inputs), np.float32),
-        b=np.zeros((0, 1, num_outputs, CHUNK), np.float32),
+        a=np.zeros((0, 1, num_inputs, CHUNK), np.float32),
+        b=np.zeros((0, 1, CHUNK, num_outputs), np.float32),
         tile_rows=np.zeros((0, 1, 1), np.int32),
         block_chunks=np.zeros((0, 1, 1, 1), np.int32),
         ranks_shape=np.array([0, 1, 1, CHUNK], np.int64),
@@ -61,12 +61,12 @@ def term_inputs(outer: OuterGraph, term: str, num_inputs: int, num_outputs: int)
 
 
 def add_term(tape: GraphTape, x: ir.Value, y: ir.Value, inputs: TermInputs[ir.Value], deterministic: bool) -> ir.Value:
-    """`y + x @ a.T @ b.T` in the rows that have an adapter. The others are not touched."""
+    """`y + x @ a @ b` in the rows that have an adapter. The others are not touched."""
 
     def product(left: ir.Value, right: ir.Value, factor: float) -> ir.Value:
         # A single row takes another kernel, which rounds differently, unless there is a factor. The two cancel.
         alpha = factor if deterministic else 1.0
-        return tape.emit("FusedMatMul", left, right, domain="com.microsoft", alpha=alpha, transB=1)
+        return tape.emit("FusedMatMul", left, right, domain="com.microsoft", alpha=alpha)
 
     def rows_of(tiles: ir.Value, indices: ir.Value) -> ir.Value:
         return tape.emit("Gather", tape.emit("Flatten", tiles, axis=3), indices)

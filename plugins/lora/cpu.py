@@ -30,12 +30,12 @@ Value = TypeVar("Value")
 
 
 class TermInputs(NamedTuple, Generic[Value]):
-    """The inputs for one term `x @ a.T @ b.T` of one linear. By default they are empty, and change no row."""
+    """The inputs for one term `x @ a @ b` of one linear. By default they are empty, and change no row."""
 
-    a: Value  # float32 [tiles, chunks, CHUNK, inputs]
-    b: Value  # float32 [tiles, blocks, block width, rank]
+    a: Value  # float32 [tiles, chunks, inputs, CHUNK]
+    b: Value  # float32 [tiles, blocks, rank, block width]
     tile_rows: Value  # int32 [tiles, 1, height]: rows of `x`. A tile that is not full repeats its last
-    block_chunks: Value  # int32 [tiles, blocks, height, rank / CHUNK]: which rows of `x @ a.T` each block multiplies
+    block_chunks: Value  # int32 [tiles, blocks, height, rank / CHUNK]: which rows of `x @ a` each block multiplies
     ranks_shape: Value  # int64 [4]: tiles, blocks, height and rank
     row_blocks: Value  # int32 [adapted rows, blocks]: which rows of the second product make up each row's term
     rows: Value  # int64 [adapted rows, 1]: where those terms are added
@@ -87,19 +87,20 @@ class _Stack:
     def __init__(self, term: str, layout: _Layout, capacity: int) -> None:
         self.layout = layout
         self.names = input_names(term)
-        self.a = np.empty((capacity, layout.num_chunks, CHUNK, layout.num_inputs), np.float32)
-        self.b = np.empty((capacity, len(layout.first_chunks), layout.block_width, layout.rank), np.float32)
+        self.a = np.empty((capacity, layout.num_chunks, layout.num_inputs, CHUNK), np.float32)
+        self.b = np.empty((capacity, len(layout.first_chunks), layout.rank, layout.block_width), np.float32)
 
     def write(self, place: int, parts: Sequence[LoraPart]) -> None:
         width = self.layout.block_width
-        self.a[place] = 0
+        a = np.zeros((self.layout.num_chunks * CHUNK, self.layout.num_inputs), np.float32)
         self.b[place] = 0
         for part in parts:
             rank = len(part.a)
             blocks = slice(part.at // width, (part.at + len(part.b)) // width)
-            self.b[place, blocks, :, :rank] = part.b.reshape(-1, width, rank)
+            self.b[place, blocks, :rank] = part.b.reshape(-1, width, rank).swapaxes(1, 2)
             for first_chunk in set(self.layout.first_chunks[blocks]):
-                self.a[place, first_chunk:].reshape(-1, self.layout.num_inputs)[:rank] = part.a
+                a[first_chunk * CHUNK :][:rank] = part.a
+        self.a[place] = a.reshape(-1, CHUNK, self.layout.num_inputs).swapaxes(1, 2)
 
 
 class AdapterBank:
@@ -119,6 +120,7 @@ class AdapterBank:
         self._stacked: list[Adapter] = []  # by place
         self._capacity = 0
         self._stacks: dict[str, _Stack] = {}  # by term
+        self._last_rows: AdaptedRows | None = None
 
     def start_step(self, adapters: StepAdapters, counts: Array) -> "AdaptedRows | None":
         """`counts` says how many tokens each sequence has. Returns None if no row would be changed."""
@@ -130,12 +132,19 @@ class AdapterBank:
         places = np.full(len(counts), NO_ADAPTER, np.int32)
         for slot in slots:
             places[adapters.slots == slot] = self._stacked.index(self._slots[slot])
-        return AdaptedRows(self._stacks, places.repeat(counts)) if self._stacks else None
+        if not self._stacks:
+            return None
+        places = places.repeat(counts)
+        # While the same sequences decode, every step has the same inputs.
+        if self._last_rows is None or not np.array_equal(places, self._last_rows.places):
+            self._last_rows = AdaptedRows(self._stacks, places)
+        return self._last_rows
 
     def _stack(self, adapters: list[Adapter]) -> None:
         """Those that can stay at their places do."""
         if set(adapters) == set(self._stacked):
             return
+        self._last_rows = None
         terms = {adapter: self._terms(adapter) for adapter in adapters}
         layouts = self._layouts(terms.values())
         old = self._stacked[: len(adapters)]
@@ -185,12 +194,12 @@ def _tile_height(counts: Array) -> int:
 
 
 class AdaptedRows:
-    """The inputs that apply each row's adapter. They are valid until the bank starts another step."""
+    """The inputs that apply each row's adapter. They are valid until the bank stacks other adapters."""
 
     def __init__(self, stacks: dict[str, _Stack], places: Array) -> None:
         """`places` has each row's place in the stacks, or NO_ADAPTER. At least one row has a place."""
         self._stacks = stacks
-        self._places = places
+        self.places = places
         rows = np.flatnonzero(places != NO_ADAPTER)
         rows = rows[np.argsort(places[rows], kind="stable")]
         used_places, counts = np.unique(places[rows], return_counts=True)
@@ -209,14 +218,19 @@ class AdaptedRows:
         self._tile_of_row = (np.cumsum(num_tiles) - num_tiles).repeat(counts) + ramps(counts) // height
         self._cell_of_row = ramps(counts) % height
         self._indices: dict[_Layout, tuple[Array, ...]] = {}
+        self._inputs: dict[tuple[str, ...], dict[str, Array]] = {}  # by the graph's terms
 
     def select(self, rows: Array) -> "AdaptedRows | None":
         """For a stage that runs on only these rows."""
-        places = self._places[rows]
+        places = self.places[rows]
+        if np.array_equal(places, self.places):
+            return self
         return AdaptedRows(self._stacks, places) if (places != NO_ADAPTER).any() else None
 
-    def inputs(self, terms: Iterable[str]) -> dict[str, Array]:
+    def inputs(self, terms: tuple[str, ...]) -> dict[str, Array]:
         """For a graph that has these terms."""
+        if terms in self._inputs:
+            return self._inputs[terms]
         inputs: dict[str, Array] = {}
         for term in terms:
             if stack := self._stacks.get(term):
@@ -224,6 +238,8 @@ class AdaptedRows:
                 inputs.update(zip(stack.names, matrices + self._indices_for(stack.layout), strict=True))
         if inputs:
             inputs[IS_ADAPTED] = np.array(True)
+        if isinstance(self._tile_places, slice):  # copies of the matrices are too large to keep
+            self._inputs[terms] = inputs
         return inputs
 
     def _indices_for(self, layout: _Layout) -> tuple[Array, ...]:

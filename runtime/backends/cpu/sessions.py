@@ -26,7 +26,7 @@ class AdaptableSession:
         self._session = session
         self._outputs = [each.name for each in session.get_outputs()]
         names = [each.name for each in session.get_overridable_initializers() if each.name != IS_ADAPTED]
-        self._terms = list(dict.fromkeys(name.rpartition(".")[0] for name in names))
+        self._terms = tuple(dict.fromkeys(name.rpartition(".")[0] for name in names))
 
     def run(self, inputs: dict[str, Array], adapted: AdaptedRows | None) -> dict[str, Array]:
         """The outputs, by name and in the graph's order."""
