@@ -101,7 +101,8 @@ def test_each_row_gets_its_own_adapter_as_in_peft(tiny, tmp_path, name):
     large = saved(tiny(name), tmp_path / "large", ids, 2, r=33, rank_pattern={"k_proj": 3})
     # In a mixture of experts, PEFT refuses to part the gate from the up projection.
     gate = "" if "moe" in name or "mixtral" in name else "|gate_proj"
-    few = saved(tiny(name), tmp_path / "few", ids, 3, exclude_modules=rf".*(\.0\..*|k_proj|c_fc{gate})")
+    first_layer = "" if "one-layer" in name else r"|\.0\..*"
+    few = saved(tiny(name), tmp_path / "few", ids, 3, exclude_modules=f".*(k_proj|c_fc{gate}{first_layer})")
     adapters, expected = zip(small, plain, large, few, small, strict=True)
     assert np.abs(small[1] - plain[1]).max() > 0.1
     with open_executor(tiny(name)) as executor:
