@@ -1,5 +1,6 @@
 """The independent reference: an uncached, unbatched forward pass in transformers."""
 
+import gc
 from functools import lru_cache
 from pathlib import Path
 
@@ -24,6 +25,11 @@ def _load(model, dtype, device):
     is_wrapped = hasattr(config, "text_config")
     kind = transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
     return kind.from_pretrained(model, **options).to(device).eval()
+
+
+def forget_models():
+    _load.cache_clear()
+    gc.collect()
 
 
 def reference_logits(model, ids, dtype="float32", device="cpu"):
