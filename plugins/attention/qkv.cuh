@@ -49,6 +49,13 @@ struct QkvTables {
   float norm_factors[NORMED_HEADS];  // the RMS norm's factor for each head. With a latent, the first is the latent's
 };
 
+// On sm_120, inlining `fill_tables` makes attend_one_token spill registers for large heads.
+#if __CUDA_ARCH__ >= 1200 && HEAD_DIM > 128
+#define TABLES_FUNCTION __device__ __noinline__
+#else
+#define TABLES_FUNCTION __device__
+#endif
+
 // One token's row of the QKV projection. Heads are numbered through Q, then K, then V. A latent is the K head.
 struct TokenQkv {
   const Scalar* __restrict__ heads;
@@ -57,7 +64,8 @@ struct TokenQkv {
   const Scalar* __restrict__ latent;
 
   // The whole block calls this, and it ends with a barrier.
-  __device__ void fill_tables(RopePosition position, const float* frequencies, float rope_scale, float norm_eps) const {
+  TABLES_FUNCTION void fill_tables(RopePosition position, const float* frequencies, float rope_scale,
+                                   float norm_eps) const {
     for (int pair = threadIdx.x; pair < ROTARY_PAIRS; pair += blockDim.x) {
       float sine, cosine;
       sincosf((float)position.for_pair(pair, frequencies) * frequencies[pair], &sine, &cosine);
