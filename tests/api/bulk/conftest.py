@@ -9,12 +9,30 @@ from logitrt.api.cli import main
 from support.bulk import jsonl, read_rows
 
 
+@pytest.fixture(scope="session")
+def keep_ray_offline(tmp_path_factory):
+    """Without a cluster config in the home folder, a new Ray cluster asks the clouds' metadata services where it is.
+
+    All clusters share one home, because Ray keeps its token there and a process reads that only once.
+    """
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+
+    def apply(patch):
+        patch.setenv("HOME", str(home))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+
+    return apply
+
+
 @pytest.fixture
-def run(tiny, tmp_path, monkeypatch):
+def run(tiny, tmp_path, monkeypatch, keep_ray_offline):
     """Runs `logitrt score` in `tmp_path`."""
     monkeypatch.chdir(tmp_path)
 
     def invoke(*arguments, status=0, model=None, stdin=None):
+        if "--ray" in arguments:
+            keep_ray_offline(monkeypatch)
         command = ["score", str(model or tiny()), *map(str, arguments), "--backend", "onnxruntime"]
         result = CliRunner().invoke(main, command, input=stdin, catch_exceptions=False)
         assert result.exit_code == status, result.stderr

@@ -25,13 +25,9 @@ CONTEXTS = [f"{number} {TEXT[:90]}" for number in range(30)]
 
 
 @pytest.fixture(scope="module")
-def offline_ray(tmp_path_factory):
-    """Without a cluster config in the home folder, a new Ray cluster asks the clouds' metadata services where it is."""
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+def offline_ray(keep_ray_offline):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(home))
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        keep_ray_offline(patch)
         yield
 
 
