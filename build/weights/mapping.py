@@ -85,7 +85,7 @@ class WeightMapping:
                 unused.append(hf_name)
         if not unused:
             return
-        named = min(unused) + (f" (and {len(unused) - 1} more)" if len(unused) > 1 else "")
+        named = (min(unused) or '""') + (f" (and {len(unused) - 1} more)" if len(unused) > 1 else "")
         if self._allow_missing:
             raise UnknownWeightError(f"this model has no weight named {named}")
         raise ValueError(

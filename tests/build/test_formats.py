@@ -211,7 +211,7 @@ def test_what_older_versions_of_compressed_tensors_saved_besides(quantised, dama
 @pytest.mark.long
 def test_lm_eval_counts_weights_and_not_their_scales(open_llm, quantised, tiny):
     pytest.importorskip("lm_eval")
-    from logitrt.lm_eval import LogitrtLM
+    from logitrt.api.lm_eval import LogitrtLM
 
     info = LogitrtLM(open_llm(quantised("compressed-mixed"), tokenizer=tiny())).get_model_info()
     assert info["model_num_parameters"] == random_model(QUANTISED["compressed-mixed"][0]).num_parameters()

@@ -187,7 +187,7 @@ def test_a_checkpoint_with_any_header_is_built_or_refused(tiny, tmp_path, name, 
     @given(header_edits(header))
     def check(edits):
         (checkpoint / "model.safetensors").write_bytes(file_of(edited(header, edits), data))
-        with clear_error_or_none("model.safetensors", *(path[0] for path, _ in edits if path[0])):
+        with clear_error_or_none("model.safetensors", *(path[0] or '""' for path, _ in edits)):
             built = open_model(build_engine(checkpoint, tmp_path / "built", backend="onnxruntime"))
             assert built.manifest.files[WEIGHTS] == whole.manifest.files[WEIGHTS]
 
