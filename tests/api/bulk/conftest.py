@@ -10,29 +10,28 @@ from support.bulk import jsonl, read_rows
 
 
 @pytest.fixture(scope="session")
-def keep_ray_offline(tmp_path_factory):
-    """Without a cluster config in the home folder, a new Ray cluster asks the clouds' metadata services where it is.
-
-    All clusters share one home, because Ray keeps its token there and a process reads that only once.
-    """
+def ray_home(tmp_path_factory):
+    """All clusters share one home, because Ray keeps its token there and a process reads that only once."""
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return home
 
-    def apply(patch):
-        patch.setenv("HOME", str(home))
+
+@pytest.fixture(scope="module", autouse=True)
+def offline_ray(ray_home):
+    """Without a cluster config in the home folder, a new Ray cluster asks the clouds' metadata services where it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(ray_home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-
-    return apply
+        yield
 
 
 @pytest.fixture
-def run(tiny, tmp_path, monkeypatch, keep_ray_offline):
+def run(tiny, tmp_path, monkeypatch):
     """Runs `logitrt score` in `tmp_path`."""
     monkeypatch.chdir(tmp_path)
 
     def invoke(*arguments, status=0, model=None, stdin=None):
-        if "--ray" in arguments:
-            keep_ray_offline(monkeypatch)
         command = ["score", str(model or tiny()), *map(str, arguments), "--backend", "onnxruntime"]
         result = CliRunner().invoke(main, command, input=stdin, catch_exceptions=False)
         assert result.exit_code == status, result.stderr

@@ -25,13 +25,6 @@ CONTEXTS = [f"{number} {TEXT[:90]}" for number in range(30)]
 
 
 @pytest.fixture(scope="module")
-def offline_ray(keep_ray_offline):
-    with pytest.MonkeyPatch.context() as patch:
-        keep_ray_offline(patch)
-        yield
-
-
-@pytest.fixture(scope="module")
 def local_cluster(offline_ray):
     ray.init(
         "local",
