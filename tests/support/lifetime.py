@@ -153,6 +153,11 @@ def memory(engine, repeats=0):
         with open_llm(engine) as llm:
             results = llm.generate("Hi", SamplingParams(max_tokens=2, logprobs=1)), llm.score(list(range(3, 60)))
             loaded = usage()
+            threads = threading.enumerate()
+        # `join` returns a moment before the kernel stops counting the thread. One that is still alive stays counted.
+        joined = {thread.native_id for thread in threads if not thread.is_alive()}
+        while joined & {thread.id for thread in process.threads()}:
+            time.sleep(0.001)
         return loaded, (llm, results)
 
     gc.disable()
